@@ -1,0 +1,1 @@
+"""JAX-style RL post-training for language models, on `torch.compile`."""

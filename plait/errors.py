@@ -1,0 +1,5 @@
+"""The one exception that stands for a mistake by the user."""
+
+
+class PlaitError(Exception):
+    """A mistake that the user can fix. Its message names the cause, and the command line shows no traceback."""

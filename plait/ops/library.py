@@ -1,0 +1,21 @@
+"""Turns a plain PyTorch function into an op: one node in a trace, and the function itself everywhere else."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("plait", "FRAGMENT")
+
+
+def op(reference: F) -> F:
+    """Define `plait::<name>` to mean `reference`. Autograd and the `torch.func` transforms see through it."""
+    name = reference.__name__
+    _LIBRARY.define(name + torch.library.infer_schema(reference, mutates_args=()))
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        _LIBRARY.impl(name, reference, key)
+    overload = getattr(torch.ops.plait, name).default
+    overload.__doc__ = reference.__doc__
+    return cast(F, overload)

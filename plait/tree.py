@@ -1,0 +1,55 @@
+"""Pytrees: nests of dataclasses, lists, tuples and dicts, with tensors at the leaves."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar, dataclass_transform
+
+from torch import Tensor
+
+from plait.torch_private import pytree
+
+T = TypeVar("T")
+
+flatten = pytree.tree_flatten
+unflatten = pytree.tree_unflatten
+
+
+@dataclass_transform(frozen_default=True)
+def node(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass whose fields are the children of a pytree node."""
+    cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
+    pytree.register_dataclass(cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}")
+    return cls
+
+
+class Ragged:
+    """A base for nodes whose tensors change size from call to call: `jit` traces all their sizes as symbols.
+
+    PyTorch compiles sizes 0 and 1 separately, so whoever builds such a node pads every axis to `MIN_SIZE`.
+    """
+
+    MIN_SIZE = 2
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    """The tensor leaves, in order."""
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def named_tensors(tree: Any) -> dict[str, Tensor]:
+    """The tensor leaves by their dotted paths, such as `layers.0.q`."""
+    paths, _ = pytree.tree_flatten_with_path(tree)
+    return {
+        ".".join(str(key).strip(".[]'") for key in path): leaf for path, leaf in paths if isinstance(leaf, Tensor)
+    }
+
+
+def refill(tree: T, values: Any) -> T:
+    """`tree` with its tensor leaves replaced, in order, by the next items of `values`."""
+    items = iter(values)
+    return map(lambda _: next(items), tree)
+
+
+def map(f: Callable[..., Any], tree: T, *others: Any) -> T:
+    """Apply `f` to each tensor leaf of `tree` and the matching leaves of `others`; keep the other leaves."""
+    return pytree.tree_map(lambda x, *rest: f(x, *rest) if isinstance(x, Tensor) else x, tree, *others)
