@@ -1,5 +1,112 @@
-"""Every private PyTorch API that plait uses, so that a new PyTorch has one file to break."""
+"""Every private PyTorch API that plait uses, so that a new PyTorch has one file to break.
 
+The compiler's modules take seconds to import, so each is imported where it is used.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+transforms_active = torch._C._are_functorch_transforms_active
+
+
+def in_custom_function() -> bool:
+    """The `forward` of a `torch.autograd.Function` runs with both modes of autograd off."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+class Symbols:
+    """Fake tensors whose sizes may be symbols, and the conditions on those symbols that a trace has relied on."""
+
+    def __init__(self) -> None:
+        from torch._subclasses import FakeTensorMode
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self.env = ShapeEnv(duck_shape=False)
+        self.fake_mode = FakeTensorMode(shape_env=self.env, allow_non_fake_inputs=True, static_shapes=True)
+        self.sizes: list[Any] = []
+
+    def size(self, example: int) -> Any:
+        from torch._dynamo.source import LocalSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = LocalSource(f"size{len(self.sizes)}")
+        symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        self.sizes.append(self.env.create_symintnode(symbol, hint=example, source=source))
+        return self.sizes[-1]
+
+    def conditions(self) -> Callable[[Sequence[int]], bool]:
+        """Says whether the trace holds for other values of the symbols, given in the order of their making."""
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        code = compile(self.env.produce_guards_expression(self.sizes) or "True", "<shape guards>", "eval")
+        return lambda sizes: eval(code, SYMPY_INTERP, {"L": {f"t{i}": size for i, size in enumerate(sizes)}})
+
+
+def record(f: Callable[..., Any], inputs: Sequence[Tensor], *, whole_ops: bool) -> fx.GraphModule:
+    """Trace `f` on fake inputs: above autograd if `whole_ops`, else below it and below the `torch.func` transforms."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(f, pre_dispatch=whole_ops, _allow_non_fake_inputs=True)(*inputs)
+
+
+def recording_graph() -> fx.Graph:
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+
+
+def data_dependence_errors() -> tuple[type[Exception], ...]:
+    from torch._subclasses.fake_tensor import DataDependentOutputException
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return GuardOnDataDependentSymNode, DataDependentOutputException
+
+
+def expression(size: SymInt) -> Any:
+    return size.node.expr
+
+
+def evaluate(expr: Any, symbols: dict[Any, fx.Proxy]) -> Any:
+    """Compute a sympy expression on proxies, which adds its nodes to their graph."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, symbols, expr)
+
+
+def mark_dynamic(tensor: Tensor, dims: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def arguments(node: fx.Node) -> list[Any]:
+    """All the arguments of an op's node in the order of its schema, with the defaults filled in."""
+    schema = node.target._schema.arguments[len(node.args) :]  # type: ignore[union-attr]
+    return [*node.args, *(node.kwargs.get(argument.name, argument.default_value) for argument in schema)]
+
+
+def onednn_pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def flash_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The CPU's fused attention backward, on [batch, heads, tokens, head size], with no scale on the scores."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, out, lse, 0.0, causal, scale=1.0
+    )

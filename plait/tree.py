@@ -36,12 +36,16 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def named_tensors(tree: Any) -> dict[str, Tensor]:
-    """The tensor leaves by their dotted paths, such as `layers.0.q`."""
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The leaves by their dotted paths, such as `layers.0.q.weight`."""
     paths, _ = pytree.tree_flatten_with_path(tree)
-    return {
-        ".".join(str(key).strip(".[]'") for key in path): leaf for path, leaf in paths if isinstance(leaf, Tensor)
-    }
+    named = {".".join(str(key).strip(".[]'") for key in path): leaf for path, leaf in paths}
+    # Keys with dots of their own can spell one path twice.
+    return named if len(named) == len(paths) else {pytree.keystr(path): leaf for path, leaf in paths}
+
+
+def named_tensors(tree: Any) -> dict[str, Tensor]:
+    return {name: leaf for name, leaf in named_leaves(tree).items() if isinstance(leaf, Tensor)}
 
 
 def refill(tree: T, values: Any) -> T:
@@ -53,3 +57,9 @@ def refill(tree: T, values: Any) -> T:
 def map(f: Callable[..., Any], tree: T, *others: Any) -> T:
     """Apply `f` to each tensor leaf of `tree` and the matching leaves of `others`; keep the other leaves."""
     return pytree.tree_map(lambda x, *rest: f(x, *rest) if isinstance(x, Tensor) else x, tree, *others)
+
+
+def map_subtrees(f: Callable[..., Any], tree: T, *others: Any, like: Any) -> T:
+    """As `map`, but a subtree with the structure of `like` goes to `f` whole."""
+    structure = pytree.tree_structure(like)
+    return pytree.tree_map(f, tree, *others, is_leaf=lambda x: pytree.tree_structure(x) == structure)

@@ -63,6 +63,8 @@ def _adapt(backward: Callable[..., Any]) -> Callable[..., Any]:
         saved = ctx.saved_tensors
         args = [ctx.constants.get(i, x) for i, x in enumerate(saved[len(grads) :])]
         leading = backward(grads, saved[: len(grads)], *args)
-        return tuple(leading[i] if needed and i < len(leading) else None for i, needed in enumerate(ctx.needs_input_grad))
+        return tuple(
+            leading[i] if needed and i < len(leading) else None for i, needed in enumerate(ctx.needs_input_grad)
+        )
 
     return adapted

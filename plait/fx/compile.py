@@ -1,0 +1,105 @@
+"""Makes a program fast: each run of ordinary nodes, between the nodes that own a sub-graph, goes to `torch.compile`."""
+
+import functools
+import hashlib
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
+
+from plait.fx.graph import clone, extract, inputs, is_region, is_result, pick
+from plait.fx.trace import SIZE
+from plait.torch_private import mark_dynamic
+
+aten = torch.ops.aten
+
+INDUCTOR = {
+    "emulate_precision_casts": True,  # round where the graph rounds, whatever is fused
+    "deterministic": True,  # never choose a reduction's order by timing it
+    "cpp.enable_tiling_heuristics": False,  # always vectorise: a scalar `exp` gives other bits
+    "cpp.dynamic_threads": True,  # use all threads, even if the first call was small
+}
+
+
+def compile_graph(graph: fx.Graph) -> Callable[..., list[Any]]:
+    graph = clone(graph, compile_graph)
+    calls = [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]
+    for ordinary, nodes in itertools.groupby(calls, lambda node: node.op == "call_function" and not is_region(node)):
+        if ordinary:
+            _replace(graph, list(nodes))
+    return fx.GraphModule({}, graph).forward
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Picking a result, or reading the size of one, is left to Python."""
+    if node.target is SIZE:
+        return all(source.op == "placeholder" or is_result(source) for source in node.all_input_nodes)
+    return is_result(node)
+
+
+def _replace(graph: fx.Graph, nodes: list[fx.Node]) -> None:
+    inside = set(nodes)
+    used = [node for node in nodes if not inside.issuperset(node.users)]
+    part, captured = extract(nodes, used)
+    with graph.inserting_after(nodes[-1]):
+        call = graph.call_function(_compile(part), tuple(captured))
+    for i, node in enumerate(used):
+        node.replace_all_uses_with(pick(call, i, node.meta.get("val")), lambda user: user not in inside)
+    for node in reversed(nodes):
+        graph.erase_node(node)
+
+
+def _compile(graph: fx.Graph) -> Callable[..., list[Any]]:
+    """Compile once for all sizes of the axes that were traced as symbols."""
+    sources = inputs(graph)
+    values = [node.meta.get("val") for node in sources]
+    # Dynamo takes an int for a constant, so a symbolic one travels as the length of an empty tensor.
+    sizes = [i for i, value in enumerate(values) if isinstance(value, SymInt)]
+    for i in sizes:
+        with graph.inserting_after(sources[-1]):
+            length = graph.call_function(SIZE, (sources[i], 0))
+        sources[i].replace_all_uses_with(length, lambda user: user is not length)  # noqa: B023 (used at once)
+    symbolic = {i: [0] for i in sizes} | {
+        i: dims
+        for i, value in enumerate(values)
+        if isinstance(value, Tensor) and (dims := [d for d, size in enumerate(value.shape) if isinstance(size, SymInt)])
+    }
+    _widen_sums(graph)
+    compiled = torch.compile(fx.GraphModule({}, graph).forward, fullgraph=True, options=dict(INDUCTOR))
+
+    def region(*args: Any) -> list[Any]:
+        given = list(args)
+        for i in sizes:
+            given[i] = torch.empty(given[i], 0)
+        for i, dims in symbolic.items():
+            mark_dynamic(given[i], dims)
+        return compiled(*given)
+
+    return region
+
+
+def _widen_sums(graph: fx.Graph) -> None:
+    """On a CPU, Inductor compiles a float32 sum again when its length passes 4096; a float64 one it does not."""
+    for node in graph.find_nodes(op="call_function", target=aten.sum.default):
+        x = node.all_input_nodes[0].meta.get("val")
+        if (
+            x is not None
+            and x.is_cpu
+            and x.dtype == torch.float32
+            and isinstance(x.numel(), SymInt)
+            and not node.kwargs
+        ):
+            with graph.inserting_before(node):
+                wide = graph.call_function(aten.sum.default, node.args, {"dtype": torch.float64})
+            node.target, node.args = aten.to.dtype, (wide, torch.float32)
+
+
+@functools.cache
+def cache_tag() -> str:
+    """PyTorch's cache on disk is keyed by graphs, which name our ops but do not hold their definitions."""
+    root = Path(__file__).parents[1]
+    sources = sorted(path for folder in ("ops", "kernels") for path in (root / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

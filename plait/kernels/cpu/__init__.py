@@ -1,0 +1,21 @@
+"""float32 kernels for the CPU, on oneDNN, the BLAS and Inductor."""
+
+import torch
+
+from plait import ops
+from plait.kernels.cpu import attention, head, matmul, norm
+from plait.kernels.kernel import Kernel
+from plait.ops import fused
+
+KERNELS = tuple(
+    Kernel(op, call, (torch.float32,))
+    for op, call in (
+        (ops.linear, matmul.onednn_linear),
+        (ops.rms_norm, norm.cpu_rms_norm),
+        (fused.norm_rope, norm.cpu_norm_rope),
+        (fused.rope_attention, attention.cpu_rope_attention),
+        (fused.paged_rope_attention, attention.cpu_paged_rope_attention),
+        (fused.head_logprobs, head.cpu_head_logprobs),
+        (fused.head_sample, head.cpu_head_sample),
+    )
+)

@@ -1,0 +1,23 @@
+"""Pure forward functions, and Hugging Face checkpoints in and out."""
+
+from plait.models.checkpoint import check_params, describe, load, load_params, save, weight_files
+from plait.models.config import Config
+from plait.models.decoder import Model, Sequences
+from plait.models.params import Params, specs
+from plait.models.text import Prompt, Tokenizer
+
+__all__ = [
+    "Config",
+    "Model",
+    "Params",
+    "Prompt",
+    "Sequences",
+    "Tokenizer",
+    "check_params",
+    "describe",
+    "load",
+    "load_params",
+    "save",
+    "specs",
+    "weight_files",
+]

@@ -1,0 +1,92 @@
+"""Llama, Qwen2 and Qwen3 as one pure function of their parameters."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait import ops, tree
+from plait.fx import scan
+from plait.models.config import Config
+from plait.models.params import Layer, Linear, Params
+from plait.ops import Cache, Packed, Paged
+
+
+@tree.node
+class Sequences(tree.Ragged):
+    """Packed sequences, and the tokens in them that are to be scored."""
+
+    tokens: Tensor  # [tokens]
+    layout: Packed
+    rows: Tensor  # [targets]: the token from which each target is predicted
+    targets: Tensor  # [targets]
+    temperature: Tensor  # [targets]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A decoder that computes in `dtype`, whatever the precision of the parameters that it is given."""
+
+    config: Config
+    dtype: torch.dtype = torch.float32
+    stop_tokens: frozenset[int] = frozenset()
+    folder: Path | None = None  # the checkpoint that it came from
+
+    def hidden(
+        self, params: Params[Tensor], tokens: Tensor, layout: Packed | Paged, cache: list[Cache] | None = None
+    ) -> tuple[Tensor, list[Any]]:
+        """The final hidden states [tokens, width], and the new cache. A `Paged` layout needs a `Cache` per layer."""
+        config = self.config
+        cos, sin = ops.rotary(layout.positions, config.frequencies, config.rope_scale)
+
+        def block(x: Tensor, inputs: tuple[Layer[Tensor], Any]) -> tuple[Tensor, Cache | None]:
+            layer, past = self.cast(inputs[0]), inputs[1]
+
+            h = ops.rms_norm(x, layer.attention_norm, config.eps)
+            q, k, v = (_project(h, p).unflatten(-1, (-1, config.head_size)) for p in (layer.q, layer.k, layer.v))
+            if config.qk_norm:
+                q, k = ops.rms_norm(q, layer.q_norm, config.eps), ops.rms_norm(k, layer.k_norm, config.eps)
+            h, past = _attend(ops.rope(q, cos, sin), ops.rope(k, cos, sin), v, layout, past)
+            x = x + _project(h.flatten(1), layer.o, config.leaves)
+
+            h = ops.rms_norm(x, layer.mlp_norm, config.eps)
+            h = F.silu(_project(h, layer.gate)) * _project(h, layer.up)
+            return x + _project(h, layer.down, config.leaves), past
+
+        x = self.cast(F.embedding(tokens, params.embedding))
+        x, pasts = scan(block, x, list(zip(params.layers, cache or [None] * config.layers, strict=True)))
+        return ops.rms_norm(x, self.cast(params.norm), config.eps), pasts
+
+    def logits(self, params: Params[Tensor], hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], in float32 at least."""
+        return ops.widen(F.linear(hidden, self.cast(params.embedding if params.head is None else params.head)))
+
+    def distribution(self, params: Params[Tensor], hidden: Tensor, rows: Tensor, temperature: Tensor) -> Tensor:
+        """Log-probabilities [rows, vocabulary] of the token after each of `rows`. Sampler and trainer both use it."""
+        return (self.logits(params, F.embedding(rows, hidden)) / temperature[:, None]).log_softmax(-1)
+
+    def score(self, params: Params[Tensor], batch: Sequences) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, and the entropy of the distribution that it came from: both [targets]."""
+        hidden, _ = self.hidden(params, batch.tokens, batch.layout)
+        logprobs = self.distribution(params, hidden, batch.rows, batch.temperature)
+        return logprobs.gather(-1, batch.targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+
+    def logprobs(self, params: Params[Tensor], batch: Sequences) -> Tensor:
+        return self.score(params, batch)[0]
+
+    def cast(self, params: Any) -> Any:
+        return tree.map(lambda leaf: leaf.to(self.dtype), params)
+
+
+def _project(x: Tensor, projection: Linear[Tensor], leaves: int = 1) -> Tensor:
+    return ops.linear(x, projection.weight, projection.bias, leaves)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Packed | Paged, past: Cache) -> tuple[Tensor, Cache | None]:
+    if isinstance(layout, Packed):
+        return ops.attention(q, k, v, layout.segments, layout.prefixes), None
+    cache = Cache(ops.store(past.keys, layout.slots, k), ops.store(past.values, layout.slots, v))
+    return ops.paged_attention(q, cache.keys, cache.values, layout.segments, layout.pages), cache

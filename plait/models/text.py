@@ -1,0 +1,44 @@
+"""Text to token ids and back, as the checkpoint's own tokenizer and chat template do it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from plait.errors import PlaitError
+
+Prompt = str | list[dict[str, Any]]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path | None) -> None:
+        from transformers import AutoTokenizer  # slow to import
+
+        # Without these files, `transformers` builds a tokenizer with an empty vocabulary.
+        if folder is None or not any(
+            (folder / f).is_file() for f in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
+            raise PlaitError(f"The model in {folder} has no tokenizer.")
+        try:
+            self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # the Rust parser raises plain Exception
+            raise PlaitError(f"Cannot read the tokenizer in {folder}: {error}") from None
+        self.eos_id: int | None = self.hf.eos_token_id
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        """A string is used as it is; messages go through the chat template. A BOS token is never doubled."""
+        if isinstance(prompt, str):
+            ids = self.hf.encode(prompt, verbose=False)
+            return ids[1:] if ids[:2] == [self.hf.bos_token_id] * 2 else ids
+        if not self.hf.chat_template:
+            raise PlaitError("The prompt is a list of messages, but the model has no chat template.")
+        from jinja2 import TemplateError
+
+        try:
+            text = self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        except (TemplateError, TypeError) as error:
+            raise PlaitError(f"The model's chat template refuses these messages: {error}") from None
+        return self.hf.encode(text, add_special_tokens=False, verbose=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text without special tokens."""
+        return self.hf.decode(list(ids), skip_special_tokens=True)

@@ -1,0 +1,32 @@
+"""Gives each operation one spelling, so that later passes need one pattern for it."""
+
+import sys
+
+import torch
+from torch import Tensor, fx
+
+from plait import ops
+from plait.fx import Program
+from plait.passes.matching import match, substitute, value
+
+aten = torch.ops.aten
+
+
+def canonicalize(program: Program) -> Program:
+    return program.rewrite("canonicalize", _rule)
+
+
+def _rule(node: fx.Node) -> None:
+    if args := match(node, aten.to.dtype):
+        x, dtype, _, copy, memory_format = args
+        if isinstance(x.meta.get("val"), Tensor) and value(x).dtype == dtype and not copy and memory_format is None:
+            node.replace_all_uses_with(x)
+    elif (
+        (args := match(node, aten.slice.Tensor)) and args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1])
+    ):
+        node.replace_all_uses_with(args[0])
+    elif args := match(node, aten.linear.default):
+        x, weight, bias = args
+        plain = value(weight).ndim == 2 and (bias is None or value(bias).shape == value(weight).shape[:1])
+        if plain and value(x).dtype == value(weight).dtype == value(node).dtype and value(x).is_floating_point():
+            substitute(node, ops.linear, (x, weight, bias, 1))

@@ -1,0 +1,149 @@
+"""Lays groups out as micro-batches in which a prompt stands once, followed by all its completions."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from plait import tree
+from plait.errors import PlaitError
+from plait.fx import Microbatches
+from plait.models import Sequences
+from plait.ops import Packed
+from plait.rollout import Completion, Group
+from plait.target import default_device
+
+TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
+
+
+@tree.node
+class Batch(Sequences):
+    """A micro-batch. Its targets are the sampled tokens, and the next three fields have an entry for each."""
+
+    sampled: Tensor  # the log-probability with which the token was drawn
+    advantages: Tensor
+    lengths: Tensor  # of the token's completion; 0 marks padding
+    total_tokens: Tensor  # scalar: completion tokens in the whole step, computed or not
+    total_completions: Tensor  # scalar, likewise
+
+    @property
+    def mask(self) -> Tensor:
+        return self.lengths > 0
+
+
+class _Piece(NamedTuple):
+    """A prompt with some or all of its completions, each with its advantage."""
+
+    group: Group
+    members: list[tuple[Completion, float]]
+
+    @property
+    def size(self) -> int:
+        return len(self.group.prompt) + sum(len(completion.ids) for completion, _ in self.members)
+
+
+def pack(
+    groups: Sequence[Group],
+    advantages: Sequence[Sequence[float]],
+    *,
+    token_budget: int | None = None,
+    keep_all: bool = False,
+    device: torch.device | str | None = None,
+) -> Microbatches[Batch]:
+    """Pack groups into micro-batches of at most `token_budget` tokens.
+
+    A group whose advantages are all 0 gives no policy gradient, and is left out unless `keep_all` (which a KL
+    penalty needs). A group over the budget is split, and each part repeats the prompt. A part passes the budget
+    only to hold one completion, or as many completion tokens as prompt tokens.
+    """
+    if [len(group.completions) for group in groups] != [len(row) for row in advantages]:
+        raise PlaitError("pack needs one advantage for each completion of each group.")
+    device = torch.device(device or default_device())
+    budget = token_budget or TOKEN_BUDGET[device.type]
+    pieces = [
+        piece
+        for group, row in zip(groups, advantages, strict=True)
+        if keep_all or any(row)
+        for piece in _split(group, row, budget)
+    ]
+    lengths = [len(completion.ids) for group in groups for completion in group.completions]
+
+    def build(pieces: list[_Piece]) -> Batch:
+        return tree.map(lambda leaf: leaf.to(device), _batch(pieces, sum(lengths), len(lengths)))
+
+    batches = [build(pieces) for pieces in _balance(pieces, budget)]
+    return Microbatches(batches, like=None if batches else build([]))
+
+
+def _split(group: Group, advantages: Sequence[float], budget: int) -> Iterator[_Piece]:
+    limit = max(budget, 2 * len(group.prompt))  # repeating a long prompt must not swamp the useful work
+    piece = _Piece(group, [])
+    for completion, advantage in zip(group.completions, advantages, strict=True):
+        if piece.members and piece.size + len(completion.ids) > limit:
+            yield piece
+            piece = _Piece(group, [])
+        piece.members.append((completion, float(advantage)))
+    yield piece
+
+
+def _balance(pieces: list[_Piece], budget: int) -> list[list[_Piece]]:
+    """Largest first, each into the emptiest micro-batch, so that none is left too small to be efficient."""
+    count = -(-sum(min(piece.size, budget) for piece in pieces) // budget)
+    bins: list[list[_Piece]] = [[] for _ in range(count)]
+    loads = [0] * count
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        i = loads.index(min(loads))
+        if loads[i] and loads[i] + piece.size > budget:
+            i = len(bins)
+            bins.append([])
+            loads.append(0)
+        bins[i].append(piece)
+        loads[i] += piece.size
+    return bins
+
+
+def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> Batch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    segments: list[tuple[int, int, int]] = []
+    prefixes: list[int] = []
+    targets: list[tuple[int, int, float, float, float, int]] = []
+
+    def append(ids: Sequence[int], offset: int, prefix: int) -> range:
+        start = len(tokens)
+        tokens.extend(ids)
+        positions.extend(range(offset, offset + len(ids)))
+        segments.append((start, len(ids), offset))
+        prefixes.append(prefix)
+        return range(start, len(tokens))
+
+    for group, members in pieces:
+        prompt = append(group.prompt, 0, len(tokens))
+        for completion, advantage in members:
+            rows = [prompt[-1], *append(completion.ids[:-1], len(prompt), prompt[0])]  # the last predicts nothing
+            constants = group.sampling.scoring_temperature, advantage, len(completion.ids)
+            targets += [(*each, *constants) for each in zip(rows, completion.ids, completion.logprobs, strict=True)]
+
+    def padded(values: list, filler: object) -> list:
+        return values + [filler] * (Batch.MIN_SIZE - len(values))
+
+    layout = Packed(
+        torch.tensor(padded(positions, 0)),
+        torch.tensor(padded(segments, (len(tokens), 0, 0)), dtype=torch.int32),
+        torch.tensor(padded(prefixes, 0), dtype=torch.int32),
+    )
+    columns = map(torch.tensor, zip(*padded(targets, (0, 0, 0.0, 1.0, 0.0, 0)), strict=True))
+    sources, ids, sampled, temperature, advantages, lengths = columns
+    return Batch(
+        tokens=torch.tensor(padded(tokens, 0)),
+        layout=layout,
+        rows=sources,
+        targets=ids,
+        temperature=temperature.float(),
+        sampled=sampled,
+        advantages=advantages,
+        lengths=lengths,
+        total_tokens=torch.tensor(total_tokens),
+        total_completions=torch.tensor(total_completions),
+    )
