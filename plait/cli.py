@@ -1,0 +1,91 @@
+"""The command line. Its options follow from the declarations in `plait.run.settings`."""
+
+import inspect
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import MISSING
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from plait import run
+from plait.errors import PlaitError
+from plait.run.settings import Setting
+from plait.run.signals import Stopped
+from plait.run.text import printable, summary
+
+app = typer.Typer(
+    help="Train language models with GRPO, with a trainer and a sampler that agree bit for bit.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+Config = Annotated[Path | None, typer.Option(metavar="RUN.toml", help="Settings from a file. Options win over it.")]
+
+
+def _with_options(settings: type[run.EvalSettings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Put an option for each setting in the place of a command's `**options`. One that is not given is None."""
+
+    def parameter(setting: Setting) -> inspect.Parameter:
+        kind: Any = list[str] if setting.kind is list else str if setting.kind is Path else setting.kind
+        note = "required" if setting.default is MISSING else f"default: {setting.shown_default}"
+        option = typer.Option(help=f"{setting.help}  [{note}]", metavar=setting.placeholder or None, show_default=False)
+        annotation = Annotated[kind | None, option]
+        return inspect.Parameter(setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def decorate(command: Any) -> Any:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is p.KEYWORD_ONLY]
+        command.__signature__ = inspect.Signature([*map(parameter, settings.declared()), *own])
+        return command
+
+    return decorate
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    try:
+        yield
+    except PlaitError as error:
+        sys.exit(f"Error: {printable(str(error))}")
+    except Stopped as stop:
+        sys.exit(128 + stop.number)
+
+
+@app.command()
+@_with_options(run.Settings)
+def train(*, config: Config = None, **options: Any) -> None:
+    """Train a model, or continue the run in --out."""
+    with _exit_status():
+        run.train(run.Settings.load(config, **_given(options)))
+
+
+@app.command("eval")
+@_with_options(run.EvalSettings)
+def evaluate(
+    *,
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")] = False,
+    **options: Any,
+) -> None:
+    """Score a model's greedy completion of every prompt."""
+    with _exit_status(), redirect_stdout(sys.stderr):
+        result = run.evaluate(run.EvalSettings.load(config, **_given(options)))
+    print(json.dumps(result) if as_json else summary(result))
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as on standard error: no text may end a run
+    app(prog_name="plait")

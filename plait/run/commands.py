@@ -1,0 +1,87 @@
+"""Training and evaluation from start to end. All that can be checked without a model is, before torch is imported."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from plait.errors import PlaitError
+from plait.run.data import Data, read_data
+from plait.run.display import Display
+from plait.run.folder import Folder
+from plait.run.rewards import Rewards
+from plait.run.settings import EvalSettings, Settings
+from plait.run.signals import Signals
+from plait.run.text import summary
+
+if TYPE_CHECKING:
+    from plait.run.loop import Run
+    from plait.run.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: Path  # the Hugging Face folder
+    before: dict[str, Any] | None  # the evaluations, if there is `eval_data`
+    after: dict[str, Any] | None
+
+
+def train(settings: Settings, console: Console | None = None) -> Outcome:
+    """Run, or continue, to `settings.steps`. Progress goes to `console`, by default on standard output."""
+    with start(settings, console) as run:
+        while run.done < settings.steps:
+            run.step()
+        run.finish()
+        outcome = Outcome(run.folder.model, run.evaluations.get(0), run.evaluations.get(run.done))
+        for when, evaluation in ("before", outcome.before), ("after", outcome.after):
+            if evaluation:
+                run.display.say(f"Held out, {when + ':':7} {summary(evaluation)}")
+        run.display.say(f"Done after {run.done} steps. The model is in {outcome.model}")
+    return outcome
+
+
+@contextmanager
+def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]:
+    """The run, to be driven by `step()` and `finish()`. However the block ends, its finished steps are saved."""
+    with Display(console) as display, Signals(display.stop_soon) as signals, Rewards(settings, display.say) as rewards:
+        data = _checked(settings.data, rewards)
+        held_out = _checked(settings.eval_data, rewards) if settings.eval_data else None
+        with Folder(settings).hold() as folder:
+            folder.check(data=data.fingerprint(), eval_data=held_out.fingerprint() if held_out else None)
+            sampler = _sampler(settings, rewards, display)
+            from plait.run.loop import Run
+
+            run = Run(settings, data, held_out, sampler, folder, signals)
+            try:
+                yield run
+            finally:
+                run.close()
+
+
+def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str, Any]:
+    """The mean `reward` of greedy completions over all `count` rows. Progress goes to standard error by default."""
+    display = Display(console or Console(stderr=True))
+    with display, Signals(display.stop_soon), Rewards(settings, display.say) as rewards:
+        data = _checked(settings.data, rewards)
+        sampler = _sampler(settings, rewards, display)
+        prompts = sampler.encode(data)
+        return sampler.evaluate(sampler.load_params(), prompts, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0))
+
+
+def _checked(path: Path, rewards: Rewards) -> Data:
+    data = read_data(path, rewards.settings.prompt_field)
+    rewards.check(data)
+    return data
+
+
+def _sampler(settings: EvalSettings, rewards: Rewards, display: Display) -> "Sampler":
+    if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).is_dir():
+        raise PlaitError(f"Cannot find the model's folder {settings.model}.")
+    display.say(f"Loading {settings.model}")
+    from plait.run.sampler import Sampler
+
+    return Sampler(settings, rewards, display)

@@ -1,0 +1,100 @@
+"""From rows of data to scored completions, for training and for evaluation."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from plait import models, passes, rollout
+from plait.errors import PlaitError
+from plait.run.data import Data
+from plait.run.display import Display
+from plait.run.rewards import Rewards, Scores, mean
+from plait.run.settings import EvalSettings
+
+EVAL_ROWS = 64  # per call of a reward: as many as in a default step, so that one timeout suits both
+
+
+@dataclass(frozen=True)
+class Prompts:
+    data: Data
+    ids: list[list[int]]  # for each row
+
+
+class Sampler:
+    """A model without its weights, and all that it takes to sample from it and score the result."""
+
+    def __init__(self, settings: EvalSettings, rewards: Rewards, display: Display) -> None:
+        self.settings, self.rewards, self.display = settings, rewards, display
+        self.model = models.describe(settings.model)
+        self.tokenizer = models.Tokenizer(self.model.folder)
+        self.jit = functools.partial(passes.jit, pipeline=passes.default(strict=settings.strict))
+        self.engine = rollout.engine(self.model, settings.engine, jit=self.jit, cache_tokens=settings.cache_tokens)
+
+    def load_params(self) -> models.Params[Tensor]:
+        return models.load_params(self.settings.model, self.model.config)
+
+    def encode(self, data: Data) -> Prompts:
+        """Tokenize every prompt, and refuse one that leaves no room for a completion."""
+        ids = []
+        for row in range(len(data.rows)):
+            try:
+                ids.append(self.tokenizer.encode(data.prompt(row)))
+                self._check(ids[-1])
+            except PlaitError as error:
+                raise PlaitError(f"{data.where(row)}: {error}") from None
+        return Prompts(data, ids)
+
+    def score(
+        self, data: Data, rows: Sequence[int], groups: Sequence[rollout.Group], state: SimpleNamespace
+    ) -> tuple[list[str], Scores]:
+        """The text and the scores of each completion, group after group."""
+        owners = [row for row, group in zip(rows, groups, strict=True) for _ in group.completions]
+        ids = [completion.ids for group in groups for completion in group.completions]
+        texts = [self.tokenizer.decode(each) for each in ids]
+        return texts, self.rewards.score(data, owners, texts, ids, state)
+
+    def evaluate(self, params: models.Params[Tensor], prompts: Prompts, state: SimpleNamespace) -> dict[str, Any]:
+        """The mean reward of one greedy completion for each row."""
+        greedy, rows = rollout.Sampling(self.settings.max_new_tokens, temperature=0), range(len(prompts.ids))
+        with self.display.phase("evaluating", len(rows)):
+            groups = self.engine.sample(params, prompts.ids, n=1, sampling=greedy, on_completion=self.display.advance)
+            parts = [slice(start, start + EVAL_ROWS) for start in rows[::EVAL_ROWS]]
+            scores = [self.score(prompts.data, rows[part], groups[part], state)[1] for part in parts]
+        totals = [total for each in scores for total in each.totals]
+        return {
+            "reward": mean(totals),
+            "count": len(totals),
+            "unscored": totals.count(None),
+            **{
+                f"rewards/{name}/mean": mean(value for each in scores for value in each.by_reward[name])
+                for name in self.rewards.rewards
+            },
+            **length_metrics(groups),
+        }
+
+    def _check(self, ids: list[int]) -> None:
+        config, new = self.model.config, self.settings.max_new_tokens
+        if not ids or max(ids) >= config.vocabulary:
+            raise PlaitError("The prompt has a token that the model lacks." if ids else "The prompt has no tokens.")
+        for what, limit in ("the model's context of", config.context), ("--cache-tokens", self.settings.cache_tokens):
+            if limit and len(ids) + new > limit:
+                raise PlaitError(
+                    f"The prompt is too long: its {len(ids)} tokens and {new} new ones are more than {what} {limit}. "
+                    "Shorten it, or lower --max-new-tokens."
+                )
+
+
+def length_metrics(groups: Sequence[rollout.Group]) -> dict[str, Any]:
+    completions = [completion for group in groups for completion in group.completions]
+    lengths = [len(completion.ids) for completion in completions]
+    return {
+        "completions/tokens": sum(lengths),
+        "completions/mean_length": mean(lengths),
+        "completions/min_length": min(lengths),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": mean(completion.finish_reason == "length" for completion in completions),
+    }

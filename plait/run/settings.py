@@ -1,0 +1,175 @@
+"""Every setting, declared once. The command line, the TOML file and the manual's table follow from these classes."""
+
+# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+
+import dataclasses
+import difflib
+import math
+import os
+import tomllib
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, dataclass
+from pathlib import Path
+from typing import Any, Self, get_args, get_origin
+
+from plait.errors import PlaitError
+from plait.run.files import read_text
+
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path", list: "text"}
+TRL_NAMES = {
+    "learning_rate": "lr",
+    "loss_type": "loss",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "output_dir": "out",
+    "save_steps": "save_every",
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One field of `Settings`: what it means, and which values it takes."""
+
+    name: str
+    kind: type
+    default: Any
+    help: str
+    metavar: str | None = None
+    least: float | None = None
+    above: float | None = None
+    choices: tuple[str, ...] = ()
+    unset: str = "none"  # what a default of None stands for
+    may_change: bool = False  # when a run is continued
+
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def placeholder(self) -> str:
+        return self.metavar or "|".join(self.choices) or {int: "N", float: "X", Path: "FILE"}.get(self.kind, "")
+
+    @property
+    def shown_default(self) -> str:
+        return (
+            "required" if self.default is MISSING else self.unset if self.default is None else str(self.default).lower()
+        )
+
+    def check(self, value: Any, label: str) -> Any:
+        """`value` as this setting's type, or an error that calls the setting `label`."""
+
+        def require(holds: bool, wanted: str, hint: str = "") -> None:
+            if not holds:
+                raise PlaitError(f"{label} must be {wanted}, not {value!r}.{hint}")
+
+        if value is None and self.default is None:
+            return None
+        if self.kind is list:
+            items = [value] if isinstance(value, str) else value
+            texts = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
+            require(texts and bool(items), "text or a list of texts")
+            return list(items)
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        accepted = {float: (int, float), Path: (str,)}.get(self.kind, (self.kind,))
+        require(isinstance(value, accepted) and isinstance(value, bool) == (self.kind is bool), KINDS[self.kind])
+        if isinstance(value, str):
+            require(bool(value) and "\0" not in value, KINDS[self.kind])
+            require(not self.choices or value in self.choices, " or ".join(self.choices), suggest(value, self.choices))
+            return Path(os.path.expanduser(value)) if self.kind is Path else value  # noqa: PTH111 (Path's can raise)
+        require(-math.inf < value < math.inf, "finite")
+        require(self.least is None or value >= self.least, f"at least {self.least}")
+        require(self.above is None or value > self.above, f"above {self.above}")
+        return self.kind(value)
+
+
+def _setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    """What `plait eval` takes."""
+
+    model: str = _setting("A Hugging Face id, or a folder with a checkpoint.", metavar="ID_OR_DIR")
+    data: Path = _setting("The prompts, as JSON Lines.")
+    reward: list[str] = _setting("exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD")
+    prompt_field: str = _setting("The column that holds the prompt.", "prompt", metavar="NAME")
+    answer_field: str = _setting("The column that holds the right answer.", "answer", metavar="NAME")
+    max_new_tokens: int = _setting("The most tokens in a completion.", 512, least=1)
+    reward_timeout: float = _setting(
+        "The limit on one call of a reward.", 300.0, metavar="SECONDS", above=0, may_change=True
+    )
+    engine: str = _setting("The sampler.", "auto", choices=("auto", "embedded"), may_change=True)
+    cache_tokens: int | None = _setting(
+        "The size of the sampler's KV cache.", None, unset="by memory", least=1, may_change=True
+    )
+    strict: bool = _setting("Make a log-probability mismatch or a kernel fallback an error.", False, may_change=True)
+
+    def __post_init__(self) -> None:
+        for setting in self.declared():
+            object.__setattr__(self, setting.name, setting.check(getattr(self, setting.name), setting.option))
+
+    @classmethod
+    def declared(cls) -> list[Setting]:
+        """The settings, the required ones first."""
+        fields = sorted(dataclasses.fields(cls), key=lambda field: field.default is not MISSING)
+        return [Setting(field.name, _kind(field.type), field.default, **field.metadata) for field in fields]
+
+    @classmethod
+    def load(cls, config: str | Path | None = None, **overrides: Any) -> Self:
+        """The settings in the TOML file `config`, with `overrides` on top."""
+        names = {setting.name for setting in cls.declared()}
+        stored = _read_toml(Path(config)) if config else {}
+        values = {name: value for name, value in stored.items() if name in names} | overrides
+        if missing := [s.option for s in cls.declared() if s.default is MISSING and s.name not in values]:
+            raise PlaitError(f"Missing {', '.join(missing)}. Give each as an option, or in a --config file.")
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(EvalSettings):
+    """What `plait train` takes."""
+
+    out: Path = _setting("The run folder. The same command continues the run in it.", metavar="DIR", may_change=True)
+    eval_data: Path | None = _setting("Held-out prompts, evaluated before the first step and after the last.", None)
+    steps: int = _setting("The step at which the run ends.", 100, least=1, may_change=True)
+    prompts_per_step: int = _setting("Prompts in a step.", 8, least=1)
+    group_size: int = _setting("Completions of each prompt.", 8, least=2)
+    temperature: float = _setting("The sampling temperature.", 1.0, above=0)
+    ignore_eos: bool = _setting("Sample on past stop tokens, so that all completions are equally long.", False)
+    seed: int = _setting("Decides the data order and every sample.", 0, least=0)
+    loss: str = _setting("Average over the step's tokens, or per completion first.", "dapo", choices=("dapo", "grpo"))
+    beta: float = _setting("The weight of the KL penalty against the base model.", 0.0, least=0)
+    lr: float = _setting("AdamW's learning rate.", 1e-6, least=0)
+    weight_decay: float = _setting("AdamW's weight decay.", 0.0, least=0)
+    max_grad_norm: float = _setting("The norm to which the gradient is clipped.", 1.0, above=0)
+    token_budget: int | None = _setting(
+        "Tokens in a micro-batch. Lower it to save memory.", None, unset="by device", least=1, may_change=True
+    )
+    save_every: int | None = _setting("Also save a checkpoint every N steps.", None, least=1, may_change=True)
+    save_minutes: float = _setting("The longest time between checkpoints.", 10.0, above=0, may_change=True)
+    keep_checkpoints: int = _setting("How many of the newest checkpoints stay.", 2, least=1, may_change=True)
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the nearest of `known`, if one is near."""
+    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), list(known), n=1))
+
+
+def _kind(annotation: Any) -> type:
+    return get_args(annotation)[0] if isinstance(annotation, types.UnionType) else get_origin(annotation) or annotation
+
+
+def _read_toml(path: Path) -> Mapping[str, Any]:
+    try:
+        values = tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise PlaitError(f"{path} is not valid TOML: {error}") from None
+    declared = {setting.name: setting for setting in Settings.declared()}
+    for key, value in values.items():
+        if key not in declared:
+            hint = " Settings stand at the top of the file, in no [table]." if isinstance(value, dict) else ""
+            raise PlaitError(f"{path}: unknown setting {key!r}.{hint or suggest(TRL_NAMES.get(key, key), declared)}")
+    return {key: declared[key].check(value, f"{path}: {key}") for key, value in values.items()}

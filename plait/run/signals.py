@@ -1,0 +1,58 @@
+"""Ctrl-C and SIGTERM, as an exception that arrives only where it is safe."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+from plait.errors import PlaitError
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.number = number
+
+
+class Signals:
+    """Raises `Stopped` at once, or at the end of a `held` block. Ctrl-C again, a second later, does not wait."""
+
+    def __init__(self, on_signal: Callable[[], None]) -> None:
+        self.on_signal = on_signal
+        self._number, self._since, self._holding = 0, 0.0, False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if not isinstance(error, Stopped | PlaitError):
+            self.check()  # a library may have wrapped the exception, or Ctrl-C may have ended its C++ compiler
+
+    def check(self) -> None:
+        if self._number:
+            raise Stopped(self._number) from None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        self._holding = True
+        try:
+            yield
+        finally:
+            self._holding = False
+        self.check()
+
+    def _handle(self, number: int, frame: object) -> None:
+        if not self._number:
+            self._number, self._since = number, time.monotonic()
+            self.on_signal()
+            if not self._holding:
+                self.check()
+        elif number == signal.SIGINT and time.monotonic() > self._since + 1:  # wrappers pass one signal on twice
+            self.check()

@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from plait.errors import PlaitError
+from plait.run import EvalSettings, Settings
+
+REQUIRED = {"model": "m", "data": "d.jsonl", "reward": "exact", "out": "o"}
+
+
+def test_the_defaults_are_the_usual_recipe():
+    s = Settings(**REQUIRED)
+    assert (s.prompts_per_step, s.group_size, s.max_new_tokens, s.temperature) == (8, 8, 512, 1.0)
+    assert (s.loss, s.beta, s.lr, s.weight_decay, s.max_grad_norm, s.save_minutes) == ("dapo", 0, 1e-6, 0, 1, 10)
+    assert (s.reward, s.data, s.out) == (["exact"], Path("d.jsonl"), Path("o"))
+
+
+def test_overrides_win_over_the_file_even_with_a_default_value(tmp_path):
+    (config := tmp_path / "run.toml").write_bytes(b"\xef\xbb\xbfsteps = 3\r\nlr = 1\r\nstrict = true\r\nseed = 5\r\n")
+    settings = Settings.load(config, **REQUIRED, strict=False, seed=0)
+    assert (settings.steps, repr(settings.lr), settings.strict, settings.seed) == (3, "1.0", False, 0)
+
+
+def test_evaluation_takes_its_part_of_a_training_file(tmp_path):
+    (config := tmp_path / "run.toml").write_text("model = 'm'\ndata = 'd'\nreward = ['exact']\nsteps = 3\n")
+    assert EvalSettings.load(config) == EvalSettings(model="m", data="d", reward="exact")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stpes = 3", "unknown setting 'stpes'. Did you mean steps?"),
+        ("max-new-tokens = 3", "Did you mean max_new_tokens?"),
+        ("learning_rate = 0.1", "Did you mean lr?"),
+        ("[train]\nsteps = 3", "in no [table]"),
+        ("steps = '3'", "steps must be a whole number, not '3'"),
+        ("steps = 2.5", "steps must be a whole number"),
+        ("steps = true", "steps must be a whole number"),
+        ("strict = 1", "strict must be true or false"),
+        ("group_size = 1", "group_size must be at least 2, not 1"),
+        ("temperature = 0", "temperature must be above 0"),
+        ("lr = nan", "lr must be finite"),
+        ("loss = 'gpro'", "loss must be dapo or grpo, not 'gpro'. Did you mean grpo?"),
+        ("reward = []", "reward must be text or a list of texts"),
+        ("out = ''", "out must be a path"),
+        ("steps = 1\nsteps 3", "line 2"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, text, message):
+    (config := tmp_path / "run.toml").write_text(text)
+    with pytest.raises(PlaitError, match=rf"run\.toml.*{re.escape(message)}"):
+        Settings.load(config, **REQUIRED)
+
+
+def test_python_callers_are_checked_too():
+    with pytest.raises(PlaitError, match="--beta must be at least 0, not -1"):
+        Settings(**REQUIRED, beta=-1)
+
+
+def test_the_manual_lists_every_setting_as_declared():
+    in_eval = {setting.name for setting in EvalSettings.declared()}
+    expected = [
+        "| `{}` | {} | {} | {} | {} |".format(
+            f"{s.option} {s.placeholder}".strip().replace("|", r"\|"),
+            s.shown_default,
+            s.help,
+            "yes" if s.name in in_eval else "",
+            "yes" if s.may_change else "",
+        )
+        .replace("|  |", "| |")
+        .replace("|  |", "| |")
+        for s in Settings.declared()
+    ]
+    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    found = [line for line in manual.splitlines() if line.startswith("| `--")]
+    assert found == expected, "The table should read:\n" + "\n".join(expected)
