@@ -1,0 +1,40 @@
+"""Triton kernels, from one source for CUDA and ROCm. Importing this package imports Triton."""
+
+import torch
+from torch import Tensor
+
+from plait import ops
+from plait.kernels.gpu.attention import triton_paged_rope_attention, triton_rope_attention
+from plait.kernels.gpu.head import triton_head_logprobs
+from plait.kernels.gpu.matmul import triton_linear
+from plait.kernels.gpu.norm import triton_norm_rope, triton_rms_norm
+from plait.kernels.gpu.sample import triton_head_sample
+from plait.kernels.kernel import Kernel
+from plait.ops import fused
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _mixed(*operands: Tensor) -> str | None:
+    return "its operands differ in dtype" if len({x.dtype for x in operands}) > 1 else None
+
+
+def _refuses_product(x: Tensor, weight: Tensor, *_: object) -> str | None:
+    return _mixed(x, weight)
+
+
+def _refuses_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> str | None:
+    if q.shape[-1] * q.element_size() > 512:
+        return f"a head of {q.shape[-1]} in {q.dtype} does not fit in shared memory"
+    return _mixed(q, k, v)
+
+
+KERNELS: tuple[Kernel, ...] = (
+    Kernel(ops.linear, triton_linear, _DTYPES, _refuses_product),
+    Kernel(ops.rms_norm, triton_rms_norm, _DTYPES),
+    Kernel(fused.norm_rope, triton_norm_rope, _DTYPES),
+    Kernel(fused.rope_attention, triton_rope_attention, _DTYPES, _refuses_attention),
+    Kernel(fused.paged_rope_attention, triton_paged_rope_attention, _DTYPES, _refuses_attention),
+    Kernel(fused.head_logprobs, triton_head_logprobs, _DTYPES, _refuses_product),
+    Kernel(fused.head_sample, triton_head_sample, _DTYPES, _refuses_product),
+)

@@ -1,0 +1,54 @@
+"""How attention's programs find their queries and keys, from segments that only the device reads.
+
+The query heads of one KV head share a tile. Within a segment, query `i` is token `i // GROUP`, head `i % GROUP`.
+"""
+
+# Triton reads a jit function's annotations as its own types, so Python's have no place there.
+# ruff: noqa: ANN001, ANN201
+# mypy: allow-untyped-defs
+
+import triton
+import triton.language as tl
+
+
+def most_blocks(items: int, segments: int, block: int) -> int:
+    """A grid size that is enough for `find_block`, however the items are spread over the segments."""
+    return (items + segments * (block - 1)) // block
+
+
+@triton.jit
+def find_block(index, segments, count, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr):
+    """Cut each segment's items into blocks. Gives block `index`'s segment, `count` if none, and its first item."""
+    segment, before, seen = 0, 0, 0
+    for first in range(0, count, 256):
+        which = first + tl.arange(0, 256)
+        blocks = (tl.load(segments + 3 * which + 1, which < count, 0) * PER_TOKEN + BLOCK - 1) // BLOCK
+        passed = (seen + tl.cumsum(blocks, 0) <= index) & (which < count)
+        segment += tl.sum(passed.to(tl.int32))
+        before += tl.sum(tl.where(passed, blocks, 0))
+        seen += tl.sum(blocks)
+    return segment, (index - before) * BLOCK
+
+
+@triton.jit
+def read_segment(segments, segment):
+    """(start, length, offset)."""
+    return tl.load(segments + 3 * segment), tl.load(segments + 3 * segment + 1), tl.load(segments + 3 * segment + 2)
+
+
+@triton.jit
+def locate_queries(query, start, length, GROUP: tl.constexpr):
+    """The rows and heads of a segment's queries for this program's KV head, and which of them exist."""
+    return (start + query // GROUP).to(tl.int64), tl.program_id(1) * GROUP + query % GROUP, query < length * GROUP
+
+
+@triton.jit
+def key_range(first, length, offset, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
+    """For ROWS queries from `first`: where the tiles of keys that all of them see end, and where their keys end."""
+    return (offset + first // GROUP + 1) // KEYS * KEYS, offset + tl.minimum((first + ROWS - 1) // GROUP + 1, length)
+
+
+@triton.jit
+def packed_rows(position, start, offset, prefix):
+    """The rows of the packed axis that hold a segment's keys at `position`."""
+    return (position + tl.where(position < offset, prefix, start - offset)).to(tl.int64)
