@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -86,6 +87,8 @@ def evaluate(
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A CUDA build of PyTorch says this whenever it compiles for the CPU.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as on standard error: no text may end a run
     app(prog_name="plait")

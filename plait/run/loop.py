@@ -53,7 +53,7 @@ class Run:
 
     def step(self) -> dict[str, Any]:
         """Take the next step, and return its line of `metrics.jsonl`."""
-        self.signals.check()
+        self._check()
         if not self.done and self._evaluate():
             self.display.say(f"Held out, before training: {summary(self.evaluations[0])}")
         settings, phase, step, started = self.settings, self.display.phase, self.done + 1, time.perf_counter()
@@ -91,6 +91,7 @@ class Run:
 
     def finish(self) -> None:
         """Save, write `model/`, and evaluate."""
+        self._check()
         self._begin()
         self.save()
         with self.display.phase("exporting"), files.replacing(self.folder.model) as path:
@@ -104,6 +105,11 @@ class Run:
         finally:
             if 0 < self._saved < self.settings.steps:
                 self.display.say(f"Stopped. The same command continues from the checkpoint of step {self._saved}.")
+
+    def _check(self) -> None:
+        self.signals.check()
+        if not self._recorded:
+            raise PlaitError("An update of this run broke off. Start it again, to continue from its last checkpoint.")
 
     def _collect(self, step: int) -> records.Experience:
         settings, data, n = self.settings, self.prompts.data, self.settings.group_size
