@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import SymInt, Tensor, fx
+from torch._functorch.autograd_function import custom_function_call
 from torch.utils import _pytree as pytree
 
 __all__ = ["pytree"]
@@ -19,6 +20,11 @@ transforms_active = torch._C._are_functorch_transforms_active
 def in_custom_function() -> bool:
     """The `forward` of a `torch.autograd.Function` runs with both modes of autograd off."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_custom_function_call(func: Callable[..., Any]) -> bool:
+    """Under a `torch.func` transform, a `torch.autograd.Function` is the first argument of this operator."""
+    return func is custom_function_call
 
 
 class Symbols:
@@ -83,6 +89,29 @@ def evaluate(expr: Any, symbols: dict[Any, fx.Proxy]) -> Any:
 
 def mark_dynamic(tensor: Tensor, dims: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def inductor(options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: str) -> Callable[..., Any]:
+    """Inductor as a backend that runs `rewrite` on forward and backward graphs. `key` enters its cache's keys.
+
+    The backward pass may compute a matmul's elementwise input again, which saves a third of a layer's activations.
+    """
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class Rewrite(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            rewrite(graph)
+
+        def uuid(self) -> str:
+            return key
+
+    def backend(module: fx.GraphModule, examples: list[Any]) -> Any:
+        with config.patch(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False):
+            return compile_fx(module, examples, config_patches=options | {"post_grad_custom_post_pass": Rewrite()})
+
+    return backend
 
 
 def mutates(node: fx.Node) -> bool:

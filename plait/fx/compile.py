@@ -12,7 +12,7 @@ from torch import SymInt, Tensor, fx
 
 from plait.fx.graph import clone, extract, inputs, is_region, is_result, pick
 from plait.fx.trace import SIZE
-from plait.torch_private import mark_dynamic
+from plait.torch_private import inductor, mark_dynamic
 
 aten = torch.ops.aten
 
@@ -21,6 +21,7 @@ INDUCTOR = {
     "deterministic": True,  # never choose a reduction's order by timing it
     "cpp.enable_tiling_heuristics": False,  # always vectorise: a scalar `exp` gives other bits
     "cpp.dynamic_threads": True,  # use all threads, even if the first call was small
+    "size_asserts": False,  # the kernels' shapes are tested, and checking them costs as much as a small kernel
 }
 
 
@@ -67,8 +68,8 @@ def _compile(graph: fx.Graph) -> Callable[..., list[Any]]:
         for i, value in enumerate(values)
         if isinstance(value, Tensor) and (dims := [d for d, size in enumerate(value.shape) if isinstance(size, SymInt)])
     }
-    _widen_sums(graph)
-    compiled = torch.compile(fx.GraphModule({}, graph).forward, fullgraph=True, options=dict(INDUCTOR))
+    backend = inductor(INDUCTOR, _widen_sums, cache_key())
+    compiled = torch.compile(fx.GraphModule({}, graph).forward, fullgraph=True, backend=backend)
 
     def region(*args: Any) -> list[Any]:
         given = list(args)
@@ -83,23 +84,19 @@ def _compile(graph: fx.Graph) -> Callable[..., list[Any]]:
 
 def _widen_sums(graph: fx.Graph) -> None:
     """On a CPU, Inductor compiles a float32 sum again when its length passes 4096; a float64 one it does not."""
-    for node in graph.find_nodes(op="call_function", target=aten.sum.default):
-        x = node.all_input_nodes[0].meta.get("val")
-        if (
-            x is not None
-            and x.is_cpu
-            and x.dtype == torch.float32
-            and isinstance(x.numel(), SymInt)
-            and not node.kwargs
-        ):
+    for node in [node for node in graph.nodes if node.target in (aten.sum.default, aten.sum.dim_IntList)]:
+        x, total = node.all_input_nodes[0].meta["val"], node.meta["val"]
+        dims = node.args[1] if len(node.args) > 1 and node.args[1] else range(x.ndim)
+        if x.is_cpu and total.dtype == torch.float32 and any(isinstance(x.shape[dim], SymInt) for dim in dims):
             with graph.inserting_before(node):
-                wide = graph.call_function(aten.sum.default, node.args, {"dtype": torch.float64})
-            node.target, node.args = aten.to.dtype, (wide, torch.float32)
+                wide = graph.call_function(node.target, node.args, {**node.kwargs, "dtype": torch.float64})
+            wide.meta["val"] = total.double()
+            node.target, node.args, node.kwargs = torch.ops.prims.convert_element_type.default, (wide, total.dtype), {}
 
 
 @functools.cache
-def cache_tag() -> str:
+def cache_key() -> str:
     """PyTorch's cache on disk is keyed by graphs, which name our ops but do not hold their definitions."""
     root = Path(__file__).parents[1]
     sources = sorted(path for folder in ("ops", "kernels") for path in (root / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__)])).hexdigest()

@@ -86,6 +86,11 @@ def _users(loop: fx.Node) -> set[fx.Node]:
     return {user for item in _items(loop) for user in item.users if not is_result(user)}
 
 
+def _origin(node: fx.Node) -> fx.Node:
+    """The value of which `node` may be a mere copy. Inductor drops such a copy even if the original is overwritten."""
+    return _origin(node.all_input_nodes[0]) if len(node.all_input_nodes) == 1 else node
+
+
 def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool) -> list[int]:
     """Make `loop` overwrite each column that it can, take those outputs off `pending`, and give the columns' indices."""
     end, body, out = loop.graph.output_node(), loop.target.body, outputs(loop.graph)  # type: ignore[union-attr]
@@ -105,6 +110,9 @@ def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool)
         ):
             continue
         if exclusive and any(set(b.users) != {loop} or read.count(b) > 1 for b in buffers):
+            continue
+        source = inputs(body)[len(carry) + columns.index(buffers)]
+        if any(_origin(value) is source for k, value in enumerate(outputs(body)) if k != j):
             continue
         writes[j] = columns.index(buffers)
         for item in items:

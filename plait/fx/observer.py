@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from plait.errors import PlaitError
-from plait.torch_private import in_custom_function, recording_graph, transforms_active
+from plait.torch_private import in_custom_function, is_custom_function_call, recording_graph, transforms_active
 
 
 class UsesTransforms(BaseException):
@@ -28,7 +28,9 @@ class Observer(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if in_custom_function():
-            raise _custom_backward()
+            raise _custom_backward(_forward_owner())
+        if is_custom_function_call(func):
+            raise _custom_backward(args[0].__name__)
         if self.whole_ops and transforms_active():
             raise UsesTransforms
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -50,10 +52,14 @@ def user_line(frames: traceback.StackSummary) -> str:
     return f"{frame.filename}:{frame.lineno}"
 
 
-def _custom_backward() -> PlaitError:
+def _forward_owner() -> str:
     codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    names = [code.co_qualname.split(".")[-2:][0] for code in codes if code.co_name == "forward"]
+    names = (code.co_qualname.split(".")[-2:][0] for code in codes if code.co_name == "forward")
+    return next(names, "a torch.autograd.Function")
+
+
+def _custom_backward(name: str) -> PlaitError:
     return PlaitError(
-        f"jit cannot keep the custom backward of {names[0] if names else 'a torch.autograd.Function'}, at "
-        f"{user_line(traceback.extract_stack())}. Define it with torch.library.custom_op instead."
+        f"jit cannot keep the custom backward of {name}, at {user_line(traceback.extract_stack())}. "
+        "Define it with torch.library.custom_op instead."
     )

@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from plait.errors import PlaitError
 from plait.fx import dump
-from plait.fx.compile import cache_tag, compile_graph
+from plait.fx.compile import compile_graph
 from plait.fx.donation import donate
 from plait.fx.program import Pass, Program
 from plait.fx.scope import tracing
@@ -114,8 +112,7 @@ def _name(f: Callable[..., Any]) -> str:
 
 
 def _run(traced: Trace, run: Callable[..., list[Any]], call: Call) -> Any:
-    with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + cache_tag()):  # type: ignore[attr-defined]
-        return traced.rebuild(run(*call.values(), *traced.constants))
+    return traced.rebuild(run(*call.values(), *traced.constants))
 
 
 def jit(

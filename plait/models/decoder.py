@@ -72,7 +72,8 @@ class Model:
         """Each target's log-probability, and the entropy of the distribution that it came from: both [targets]."""
         hidden, _ = self.hidden(params, batch.tokens, batch.layout)
         logprobs = self.distribution(params, hidden, batch.rows, batch.temperature)
-        return logprobs.gather(-1, batch.targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+        targets = batch.targets.view_as(batch.rows)  # tells a trace that the two are equally long
+        return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
     def logprobs(self, params: Params[Tensor], batch: Sequences) -> Tensor:
         return self.score(params, batch)[0]

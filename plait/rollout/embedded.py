@@ -54,6 +54,7 @@ class Embedded(Engine):
         self.version = 0
         self._loaded: _Loaded | None = None
 
+    @torch.inference_mode()
     def load(self, params: Params[Tensor]) -> None:
         check_params(self.model.config, params)
         self.release()
@@ -84,6 +85,7 @@ class Embedded(Engine):
             raise PlaitError(f"A key or seed cannot be negative: {request.seed}.")
         self._state.scheduler.add(request)
 
+    @torch.inference_mode()
     def poll(self) -> dict[Hashable, Completion]:
         scheduler = self._state.scheduler
         work = scheduler.next()

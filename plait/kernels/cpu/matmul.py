@@ -95,5 +95,7 @@ def _onednn_linear(x: Tensor, weight: Tensor, leaves: int) -> Tensor:
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
-    out = _onednn_linear(x.reshape(-1, x.shape[-1]), weight, leaves).reshape(*x.shape[:-1], weight.shape[0])
+    if x.ndim != 2:
+        return onednn_linear(x.reshape(-1, x.shape[-1]), weight, bias, leaves).reshape(*x.shape[:-1], weight.shape[0])
+    out = _onednn_linear(x, weight, leaves)
     return out if bias is None else out + bias

@@ -1,0 +1,43 @@
+# Each target creates .venv/ when it is missing, and installs only what it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv-oldest
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+
+.PHONY: demo test test-oldest lint bench
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+# The compiler and the kernels once more, on the oldest PyTorch and Triton that plait supports.
+test-oldest: $(OLDEST)/.test
+	$(OLDEST)/bin/pytest tests/fx tests/passes tests/kernels tests/rl/test_step.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.step
+
+$(BIN)/uv:
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --python .venv --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --python .venv --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/.test: pyproject.toml constraints-oldest.txt | $(BIN)/uv
+	$(PYTHON) -m venv --without-pip $(OLDEST)
+	$(INSTALL) --python $(OLDEST) --constraint constraints-oldest.txt --editable '.[test]'
+	touch $@

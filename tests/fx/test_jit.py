@@ -1,0 +1,172 @@
+import os
+import subprocess
+import sys
+from unittest import TestCase
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import plait
+from plait import tree
+
+
+@tree.node
+class Tokens(tree.Ragged):
+    values: torch.Tensor
+    weights: torch.Tensor
+
+
+def test_pytrees_keywords_closures_and_constants_pass_through():
+    shift = torch.randn(3)
+
+    def f(inputs, scale=2, *, name="plain"):
+        return {"sum": inputs["a"] * scale + inputs["b"][0] + shift, "name": name, "nothing": None, "same": inputs["a"]}
+
+    inputs, jitted = {"a": torch.randn(3), "b": (torch.randn(3), "text")}, plait.jit(f)
+    for args, kwargs in [((), {}), ((3,), {"name": "other"})]:
+        actual, expected = jitted(inputs, *args, **kwargs), f(inputs, *args, **kwargs)
+        assert actual.pop("name") == expected.pop("name")
+        assert_close(actual, expected)
+    shift.add_(1)
+    assert_close(jitted(inputs)["sum"], f(inputs)["sum"])
+    assert len(jitted.programs) == 2
+
+
+def test_constants_that_compare_equal_are_told_apart():
+    f = plait.jit(lambda x, k: x * k)
+    assert [f.lower(torch.tensor([1]), k).text().count("float32") for k in (1, 1.0)] == [0, 1]
+    assert [f(torch.tensor([1]), k).dtype for k in (1, 1.0)] == [torch.int64, torch.float32]
+
+
+def test_a_size_that_changes_becomes_a_symbol_and_branches_on_it_stay_right():
+    def f(x):
+        return x.reshape(x.shape[0] * 2, 2).amax(1) if len(x.shape) == 2 and x.shape[0] < 10 else -x
+
+    jitted = plait.jit(f)
+    for rows, programs in [(3, 1), (4, 2), (7, 2), (3, 2), (12, 3), (20, 3)]:
+        x = torch.randn(rows, 4)
+        assert_close(jitted(x), f(x))
+        assert len(jitted.programs) == programs
+
+
+def test_ragged_nodes_compile_once_for_every_length():
+    def f(tokens):
+        total, _ = plait.scan(lambda c, k: (c + k * tokens.values.shape[0], None), tokens.values, [torch.ones(())] * 2)
+        return (total * tokens.weights).sum() / total.shape[0]
+
+    jitted = plait.jit(f)
+    jitted(Tokens(torch.rand(5), torch.rand(5)))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (2, 9, 4097, 70_000):
+            tokens = Tokens(torch.rand(length), torch.rand(length))
+            assert_close(jitted(tokens), f(tokens))
+
+
+def test_strided_inputs_and_writes_to_inputs_behave_as_in_eager():
+    def f(x, y):
+        y.add_(1)
+        return x.contiguous().view(-1) * y[0]
+
+    x, ours, theirs = torch.randn(3, 4).T, torch.zeros(2), torch.zeros(2)
+    assert_close(plait.jit(f)(x, ours), f(x, theirs))
+    assert_close(ours, theirs)
+
+
+def test_detach_no_grad_and_nested_jit_keep_their_gradients():
+    inner = plait.jit(lambda x: x.sin())
+
+    def loss(w):
+        with torch.no_grad():
+            scale = (w * w).sum()
+        return (inner(w) * scale + w.detach() * w + w.data.cos() * w).sum()
+
+    w = torch.randn(5, requires_grad=True)
+    (expected,) = torch.autograd.grad(loss(w), w)
+    assert_close(plait.jit(plait.value_and_grad(loss))(w.detach())[1], expected)
+    assert_close(torch.autograd.grad(plait.jit(loss)(w), w)[0], expected)
+
+
+def test_functions_that_use_grad_and_vmap_match_eager():
+    def loss(w, x):
+        hidden, _ = plait.scan(lambda h, layer: (torch.tanh(layer @ h), None), x, [w, w.T.detach()])
+        return hidden.square().sum()
+
+    def per_example(w, xs):
+        return torch.vmap(torch.func.grad(loss), in_dims=(None, 0))(w, xs)
+
+    def penalty(w, xs):
+        return per_example(w, xs).square().sum()
+
+    w, xs = torch.randn(4, 4), torch.randn(3, 4)
+    assert_close(plait.jit(per_example)(w, xs), per_example(w, xs))
+    second_order = plait.jit(plait.value_and_grad(penalty))(w, xs)[1]
+    assert_close(second_order, torch.func.grad(penalty)(w, xs), rtol=1e-4, atol=1e-4)
+    assert_close(torch.func.grad(plait.jit(loss))(w, xs[0]), torch.func.grad(loss)(w, xs[0]))
+
+
+class Doubling(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class Reversal(Doubling):
+    @staticmethod
+    def forward(x):
+        return x
+
+
+@pytest.mark.parametrize("transform", [plait.value_and_grad, torch.func.grad])
+@pytest.mark.parametrize(("function", "name"), [(Doubling, "Doubling"), (Reversal, "")])
+def test_a_custom_backward_is_refused_and_never_dropped(transform, function, name):
+    with pytest.raises(plait.PlaitError, match=rf"custom backward of {name}.*test_jit\.py:\d+"):
+        plait.jit(transform(lambda x: function.apply(x).sum()))(torch.ones(3))
+
+
+def test_a_choice_on_a_value_is_refused_with_its_line():
+    with pytest.raises(plait.PlaitError, match=r"depends on a tensor's value, at .*test_jit\.py:\d+"):
+        plait.jit(lambda x: x if x.sum() > 0 else -x)(torch.ones(3))
+
+
+def test_mistakes_are_named():
+    with pytest.raises(plait.PlaitError, match="Cannot donate 'stat'"):
+        plait.jit(lambda state: state, donate="stat")
+    with pytest.raises(plait.PlaitError, match="set is none of these"):
+        plait.jit(lambda x: x)({1})
+    with pytest.raises(plait.PlaitError, match="Unknown target 'cuda'"):
+        plait.jit(lambda x: x).lower(torch.ones(2), target="cuda")
+    with pytest.raises(plait.PlaitError, match="no stage 'shards'"):
+        plait.jit(lambda x: x).lower(torch.ones(2)).text("shards")
+
+
+def test_compiling_is_announced_once():
+    @plait.jit
+    def double(x):
+        return x + x
+
+    with TestCase().assertLogs("plait.fx") as logs:
+        double(torch.ones(2)), double(torch.ones(2))
+    assert [record.compiling for record in logs.records if "double" in record.getMessage()] == [True, False]
+
+
+def test_a_second_process_reads_the_cache_on_disk():
+    script = (
+        f"import plait, torch; plait.jit(lambda x: x * {int.from_bytes(os.urandom(3))})(torch.ones(4));"
+        "counts = torch._dynamo.utils.counters['inductor'];"
+        "print(counts['fxgraph_cache_miss'], counts['fxgraph_cache_hit'])"
+    )
+    runs = [subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True) for _ in "ab"]
+    assert [run.stdout.split() for run in runs] == [["1", "0"], ["0", "1"]]
+
+
+def test_importing_plait_loads_no_torch():
+    subprocess.run([sys.executable, "-c", "import plait, sys; assert 'torch' not in sys.modules"], check=True)

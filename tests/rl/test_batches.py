@@ -1,0 +1,74 @@
+import dataclasses
+import math
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from plait import PlaitError, rl, rollout
+from tests import grpo
+
+
+def test_advantages_worked_on_paper():
+    unit = 1 / (1 + 1e-4)  # 1, 2 and 3 have a deviation of 1
+    assert rl.advantages([[1, None, 2, math.nan, 3]]) == [pytest.approx([-unit, 0, 0, 0, unit])]
+    assert rl.advantages(torch.tensor([[1.0, 2.0, 3.0]])) == [pytest.approx([-unit, 0, unit])]
+    assert rl.advantages([[0.1] * 7, [None, 4.0], [None, None]]) == [[0.0] * 7, [0.0, 0.0], [0.0, 0.0]]
+    with pytest.raises(PlaitError, match="infinite"):
+        rl.advantages([[0.0, -math.inf]])
+
+
+def unpack(batch):
+    """Each target with its advantage and all the tokens that it may see, read back through the layout."""
+    tokens, (segments, prefixes) = batch.tokens.tolist(), (batch.layout.segments.tolist(), batch.layout.prefixes.tolist())
+    for row, target, advantage in zip(*(x[batch.mask].tolist() for x in (batch.rows, batch.targets, batch.advantages)), strict=True):
+        ((start, offset, prefix),) = [(s, o, p) for (s, n, o), p in zip(segments, prefixes, strict=True) if s <= row < s + n]
+        context = tokens[prefix : prefix + offset] + tokens[start : row + 1]
+        assert batch.layout.positions[row] == len(context) - 1
+        yield context, target, advantage
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_token_is_packed_once_in_its_own_context_within_the_budget(seed):
+    rng = random.Random(seed)
+    groups = grpo.groups(seed, count=rng.randint(1, 5), n=rng.randint(1, 6), longest=20)
+    advantages = [[float(rng.randint(1, 99)) for _ in group.completions] for group in groups]
+    budget = rng.choice([1, 40, 60, 10_000])
+    batches = rl.pack(groups, advantages, token_budget=budget)
+    expected = [
+        ([*group.prompt, *completion.ids[:i]], token, advantage)
+        for group, row in zip(groups, advantages, strict=True)
+        for completion, advantage in zip(group.completions, row, strict=True)
+        for i, token in enumerate(completion.ids)
+    ]
+    assert sorted(each for batch in batches for each in unpack(batch)) == sorted(expected)
+    assert all(len(batch.tokens) <= max(budget, 40) and batch.total_tokens == len(expected) for batch in batches)
+
+
+def test_a_prompt_stands_once_and_a_group_without_gradient_not_at_all():
+    completions = [rollout.Completion([7] * 10, [-1.0] * 10, "length", 1)] * 8
+    groups = [rollout.Group((token,) * 100, completions, rollout.Sampling()) for token in (3, 4)]
+    advantages = [[1.0, -1.0] + [0.0] * 6, [0.0] * 8]
+    (batch,) = rl.pack(groups, advantages)
+    assert batch.tokens.tolist() == [3] * 100 + [7] * 72
+    assert (batch.mask.sum(), batch.total_tokens, batch.total_completions) == (80, 160, 16)
+    assert [len(batch.tokens) for batch in rl.pack(groups, advantages, keep_all=True)] == [344]
+    assert len(rl.pack(groups[1:], advantages[1:])) == 0
+
+
+@pytest.mark.parametrize("kind", ["dapo", "grpo"])
+def test_nan_in_padding_and_huge_ratios_give_finite_gradients(kind):
+    groups = grpo.groups(0)
+    (batch,) = rl.pack(groups, rl.advantages(grpo.rewards(groups)), device="cpu")
+    batch = dataclasses.replace(batch, lengths=batch.lengths.index_fill(0, torch.tensor(0), 0))
+
+    def differentiate(batch, logprobs):
+        return torch.func.grad_and_value(rl.grpo_loss)(logprobs, batch, kind=kind, beta=0.1, reference=batch.sampled)
+
+    logprobs = batch.sampled + torch.tensor([0, 200, -200, 0.1]).repeat(len(batch.rows))[: len(batch.rows)]
+    clean = differentiate(batch, logprobs)
+    assert clean[0].square().sum().isfinite() and clean[0].any()
+    for x in (logprobs, batch.sampled, batch.advantages):
+        x[0] = torch.nan
+    assert_close(differentiate(batch, logprobs), clean, rtol=0, atol=0)
