@@ -7,7 +7,8 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 .PHONY: demo test test-oldest lint bench
 
 demo: .venv/.core
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/year.py runs/year-data
+	$(BIN)/plait train --config examples/year.toml
 
 test: .venv/.dev
 	$(BIN)/pytest

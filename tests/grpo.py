@@ -50,7 +50,9 @@ def backward(hf, groups, rewards, kind="dapo", beta=0.0, reference=None):
 
 
 def by_name(model, params):
-    return {spec.name: x for spec, x in zip(tree.flatten(models.specs(model.config))[0], tree.tensors(params), strict=True)}
+    return {
+        spec.name: x for spec, x in zip(tree.flatten(models.specs(model.config))[0], tree.tensors(params), strict=True)
+    }
 
 
 def assert_same_gradients(ours, theirs, tolerance=1e-4):

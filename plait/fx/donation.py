@@ -92,7 +92,7 @@ def _origin(node: fx.Node) -> fx.Node:
 
 
 def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool) -> list[int]:
-    """Make `loop` overwrite each column that it can, take those outputs off `pending`, and give the columns' indices."""
+    """Make `loop` overwrite each column that it can, take those outputs off `pending`, and give their indices."""
     end, body, out = loop.graph.output_node(), loop.target.body, outputs(loop.graph)  # type: ignore[union-attr]
     carry, columns, captured = loop.args  # type: Any, Any, Any
     place = {out[i]: i for i in pending if out.count(out[i]) == 1}
@@ -123,8 +123,8 @@ def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool)
     end.args = (out,)
     with body.inserting_before(body.output_node()):
         values = [body.call_function(aten.clone.default, (value,)) for value in outputs(body)]  # they may be views
-        for j, column in writes.items():
-            body.call_function(aten.copy_.default, (inputs(body)[len(carry) + column], values[j]))
+        for j, index in writes.items():
+            body.call_function(aten.copy_.default, (inputs(body)[len(carry) + index], values[j]))
     kept = [j for j in range(len(values)) if j not in writes]
     body.output_node().args = ([values[j] for j in kept],)
     for j, item in results(loop).items():
@@ -137,7 +137,7 @@ def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool)
 
 
 def _commit(
-    graph: fx.Graph, buffers: dict[int, fx.Node], pending: dict[int, fx.Node], loops: dict[fx.Node, list[int]]
+    graph: fx.Graph, buffers: dict[int, fx.Node], pending: dict[int, fx.Node], loops: dict[Any, list[int]]
 ) -> None:
     """Move `loops`, which write the given columns, and the `pending` copies into a `Commit` at the end of `graph`."""
     out, body = outputs(graph), fx.Graph()
@@ -153,16 +153,17 @@ def _commit(
                 env[node] = read[node] = add_input(body, node)
         return env[node]
 
+    node: Any
     for node in moved:
         if node in loops:
-            carry, columns, captured = node.args  # type: Any, Any, Any
+            carry, columns, captured = node.args
             columns = [
                 fx.map_arg(column, written.__getitem__ if i in loops[node] else value)
                 for i, column in enumerate(columns)
             ]
             env[node] = body.call_function(
                 node.target, (fx.map_arg(carry, value), columns, fx.map_arg(captured, value))
-            )  # type: ignore[arg-type]
+            )
         else:
             env[node] = body.node_copy(node, value)
     for i, buffer in pending.items():

@@ -41,7 +41,7 @@ class Microbatches(Generic[T]):
 
 @dataclass(frozen=True)
 class TracedMicrobatches:
-    """`Microbatches` in a trace: `handle` stands for all the parts, and `likes` for the tensors of one, as in `like`."""
+    """`Microbatches` in a trace: `handle` stands for all the parts, and `likes` for the tensors of `like`."""
 
     handle: Tensor
     like: Any

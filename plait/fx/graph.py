@@ -23,7 +23,7 @@ class Region:
 
     @property
     def __name__(self) -> str:
-        return type(self).__name__.lower()
+        return type(self).__qualname__.lower()
 
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError

@@ -28,7 +28,7 @@ class Program:
         return (node for graph in _graphs(self.graph) for node in graph.nodes)
 
     def rewrite(self, name: str, rule: Callable[[fx.Node], str | None]) -> "Program":
-        """A copy, after `rule` has visited each call in order. It edits the graph, and says what it did, if anything."""
+        """A copy, after `rule` has visited each call in order. A rule edits the graph and says what it did."""
         graph, notes = clone(self.graph), []
         for each in _graphs(graph):
             for node in each.nodes:

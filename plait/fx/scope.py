@@ -106,17 +106,17 @@ def is_marker(node: fx.Node) -> bool:
 
 
 def _outline(graph: fx.Graph, markers: list[_Marker]) -> None:
-    starts: list[fx.Node] = []
+    starts: list[tuple[fx.Node, list[str]]] = []
     columns: dict[tuple[fx.Node, ...], fx.Node] = {}
     for end in [node for node in graph.nodes if is_marker(node)]:
         index, returned, leaves = end.args
         marker = markers[index]
         if marker.region is None:
-            starts.append(end)
+            starts.append((end, marker.labels))
             continue
-        start = starts.pop()
+        start, labels = starts.pop()
         given = [item for _, item in sorted(results(start).items())]
-        for item, label in zip(given, markers[start.args[0]].labels, strict=True):
+        for item, label in zip(given, labels, strict=True):
             item.meta["label"] = label
         inside = list(between(start, end))
         body, captured = extract([node for node in inside if node not in given], returned, given)

@@ -117,14 +117,15 @@ def _match(donated: dict[str, Any], result: Any, fakes: Sequence[Tensor]) -> dic
 
 def _lift_constants(module: fx.GraphModule) -> tuple[fx.Graph, list[Tensor]]:
     """A plain graph in which the tensors that the function closed over are inputs, after the others."""
-    graph, constants = fx.Graph(), {}
+    graph = fx.Graph()
+    constants: list[Tensor] = []
     env = {node: graph.node_copy(node) for node in inputs(module.graph)}
     for node in module.graph.find_nodes(op="get_attr"):
         env[node] = graph.placeholder(f"constant_{len(constants)}")
         env[node].meta["val"] = node.meta.get("val")
-        constants[node] = getattr(module, node.target)
+        constants.append(getattr(module, node.target))
     graph.output(list(graph.graph_copy(module.graph, env)))  # type: ignore[arg-type]
-    return graph, list(constants.values())
+    return graph, constants
 
 
 def _anchor_sizes(graph: fx.Graph) -> None:

@@ -89,7 +89,7 @@ class Jitted:
 
     def _lower(self, call: Call, target: str | None) -> tuple[Trace, Lowered]:
         def f(arguments: dict[str, Any]) -> Any:
-            bound = inspect.BoundArguments(self.parameters, arguments)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(self.parameters, arguments)
             return self.f(*bound.args, **bound.kwargs)
 
         earlier = [traced.signature.pattern for traced, _ in self.programs if traced.signature.kind == call.kind]

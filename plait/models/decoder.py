@@ -56,8 +56,9 @@ class Model:
             h = F.silu(_project(h, layer.gate)) * _project(h, layer.up)
             return x + _project(h, layer.down, config.leaves), past
 
+        pasts: list[Any] = cache or [None] * config.layers
         x = self.cast(F.embedding(tokens, params.embedding))
-        x, pasts = scan(block, x, list(zip(params.layers, cache or [None] * config.layers, strict=True)))
+        x, pasts = scan(block, x, list(zip(params.layers, pasts, strict=True)))
         return ops.rms_norm(x, self.cast(params.norm), config.eps), pasts
 
     def logits(self, params: Params[Tensor], hidden: Tensor) -> Tensor:

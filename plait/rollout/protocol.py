@@ -74,10 +74,10 @@ class Engine(Protocol):
         *,
         n: int = 8,
         key: int | tuple[int, ...] = 0,
-        sampling: Sampling = Sampling(),  # noqa: B008 (it is frozen)
+        sampling: Sampling = Sampling(),
         on_completion: Callable[[Completion], None] = lambda completion: None,
     ) -> list[Group]:
-        """Draw `n` completions of each prompt. Sample `i` of prompt `slot` depends on `(key, slot, i)`, not on others."""
+        """Draw `n` completions of each prompt. Sample `i` of prompt `slot` is seeded by `(key, slot, i)`."""
         keys = key if isinstance(key, tuple) else (key,)
         ids = [_token_ids(prompt) for prompt in prompts]
         done: dict[Hashable, Completion] = {}

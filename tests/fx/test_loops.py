@@ -86,7 +86,12 @@ def test_leaves_of_any_shape_and_dtype_are_mapped_and_summed():
     def f(a, b, scale):
         return plait.map_leaves(lambda x, y: x * scale + y, a, b), plait.sum_leaves(lambda x: x.float().sum(), a)
 
-    a = {"matrix": torch.randn(3, 4).T, "scalar": torch.randn(()), "wide": torch.randn(5).double(), "row": torch.randn(7)}
+    a = {
+        "matrix": torch.randn(3, 4).T,
+        "scalar": torch.randn(()),
+        "wide": torch.randn(5).double(),
+        "row": torch.randn(7),
+    }
     b, scale = tree.map(torch.randn_like, a), torch.tensor(3.0)
     expected = {key: a[key] * 3 + b[key] for key in a}, sum(x.float().sum() for x in a.values())
     assert_close(plait.jit(f)(a, b, scale), expected)

@@ -2,7 +2,6 @@ import json
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -70,7 +69,11 @@ def test_every_declared_stop_token_counts(edited):
         ("llama", {"hidden_act": "gelu"}, "activation 'gelu'"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "type 'dynamic'"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "window"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None},
+            "window",
+        ),
         ("llama", {"num_hidden_layers": 3}, "lacks model.layers.2"),
         ("llama", {"num_hidden_layers": 1}, "unknown tensor model.layers.1"),
         ("llama", {"intermediate_size": 96}, r"gate_proj.weight has shape \[90, 48\]"),

@@ -45,7 +45,9 @@ def test_the_uncompiled_model_runs_under_grad_and_vmap(checkpoint):
     stacked = torch.vmap(torch.func.grad(loss))(tree.map(lambda *leaves: torch.stack(leaves), *ensemble))
     for i, member in enumerate(ensemble):
         alone = plait.value_and_grad(loss)(member)[1]
-        grpo.assert_same_gradients(grpo.by_name(model, tree.map(lambda x, i=i: x[i], stacked)), grpo.by_name(model, alone))
+        grpo.assert_same_gradients(
+            grpo.by_name(model, tree.map(lambda x, i=i: x[i], stacked)), grpo.by_name(model, alone)
+        )
 
     sequences = torch.randint(tiny.VOCABULARY, (3, 9))
     batched = torch.vmap(lambda ids: logits(model, params, ids))(sequences)

@@ -21,9 +21,16 @@ def test_advantages_worked_on_paper():
 
 def unpack(batch):
     """Each target with its advantage and all the tokens that it may see, read back through the layout."""
-    tokens, (segments, prefixes) = batch.tokens.tolist(), (batch.layout.segments.tolist(), batch.layout.prefixes.tolist())
-    for row, target, advantage in zip(*(x[batch.mask].tolist() for x in (batch.rows, batch.targets, batch.advantages)), strict=True):
-        ((start, offset, prefix),) = [(s, o, p) for (s, n, o), p in zip(segments, prefixes, strict=True) if s <= row < s + n]
+    tokens, (segments, prefixes) = (
+        batch.tokens.tolist(),
+        (batch.layout.segments.tolist(), batch.layout.prefixes.tolist()),
+    )
+    for row, target, advantage in zip(
+        *(x[batch.mask].tolist() for x in (batch.rows, batch.targets, batch.advantages)), strict=True
+    ):
+        ((start, offset, prefix),) = [
+            (s, o, p) for (s, n, o), p in zip(segments, prefixes, strict=True) if s <= row < s + n
+        ]
         context = tokens[prefix : prefix + offset] + tokens[start : row + 1]
         assert batch.layout.positions[row] == len(context) - 1
         yield context, target, advantage

@@ -14,7 +14,9 @@ from tests import grpo, tiny
 
 OPTIMIZER = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3))
 # Keeps the raw gradient as its state, where Adam would hide a factor of 2.
-RECORDER = optim.Optimizer(lambda params: tree.map(torch.zeros_like, params), lambda grads, state, params: (grads, grads))
+RECORDER = optim.Optimizer(
+    lambda params: tree.map(torch.zeros_like, params), lambda grads, state, params: (grads, grads)
+)
 
 
 def trainer(model, optimizer=OPTIMIZER, target=None, **objective):
@@ -26,7 +28,10 @@ def trainer(model, optimizer=OPTIMIZER, target=None, **objective):
 def exact_step(update, engine, state, seed, longest=100):
     """A step on a random mix of everything, whose every token must be compared and found equal."""
     rng = random.Random(seed)
-    prompts = [[rng.randrange(tiny.VOCABULARY) for _ in range(rng.choice([1, 17, 65, rng.randint(2, longest)]))] for _ in range(rng.randint(1, 3))]
+    prompts = [
+        [rng.randrange(tiny.VOCABULARY) for _ in range(rng.choice([1, 17, 65, rng.randint(2, longest)]))]
+        for _ in range(rng.randint(1, 3))
+    ]
     sampling = rollout.Sampling(rng.choice([1, 2, rng.randint(3, longest // 3)]), rng.choice([0.6, 1.0, 1.5]))
     groups = engine.sample(state.params, prompts, n=rng.choice([2, 3, 8]), key=seed, sampling=sampling)
     advantages, device = rl.advantages(grpo.rewards(groups, seed)), state.params.norm.device

@@ -84,7 +84,12 @@ def test_an_interrupted_rollout_leaves_nothing_behind(loaded):
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
-    [("Hello", "token ids, not text"), ([], "one or more"), ([tiny.VOCABULARY], "from 0 to 299"), ([5] * 250, "context of 256")],
+    [
+        ("Hello", "token ids, not text"),
+        ([], "one or more"),
+        ([tiny.VOCABULARY], "from 0 to 299"),
+        ([5] * 250, "context of 256"),
+    ],
 )
 def test_a_bad_prompt_is_named(loaded, prompt, message):
     with pytest.raises(PlaitError, match=message):

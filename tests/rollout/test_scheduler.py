@@ -18,7 +18,9 @@ def test_each_request_reads_its_own_history_and_each_prompt_is_computed_once(see
     pages, most = rng.randint(9, 40), rng.randint(1, 9)
     scheduler, cache = Scheduler(pages, most, rng.randint(1, 60)), torch.full((pages, PAGE_SIZE), -1)
     prompts = [tuple(range(1000 * i, 1000 * i + rng.choice([1, 16, 17, 33, rng.randint(2, 60)]))) for i in range(1, 5)]
-    requests = [Request((p, i), p, Sampling(rng.randint(1, 40)), (0,)) for p in prompts for i in range(rng.randint(1, 5))]
+    requests = [
+        Request((p, i), p, Sampling(rng.randint(1, 40)), (0,)) for p in prompts for i in range(rng.randint(1, 5))
+    ]
     for request in requests:
         scheduler.add(request)
 
@@ -32,7 +34,9 @@ def test_each_request_reads_its_own_history_and_each_prompt_is_computed_once(see
             cache[destination] = cache[source]
         cache.view(-1)[tick.layout.slots] = tick.tokens
         computed.update(token for segment in work.segments for token in segment.tokens)
-        for run, (_, length, offset), table in zip(work.decoding, tick.layout.segments, tick.layout.pages, strict=False):
+        for run, (_, length, offset), table in zip(
+            work.decoding, tick.layout.segments, tick.layout.pages, strict=False
+        ):
             assert cache[table].view(-1)[: offset + length].tolist() == [*run.request.prompt, *run.ids]
             run.ids.append(rng.randrange(1000))
             if len(run.ids) == run.request.sampling.max_new_tokens or rng.random() < 0.05:

@@ -74,7 +74,7 @@ def _attend_tiles(
         return x.index_select(0, index.view(-1)).view(-1, index.shape[-1], x.shape[-1])
 
     scores = torch.bmm(gather(q, matmuls.queries), gather(k, matmuls.keys).mT)
-    scores.view(*matmuls.queries.shape, -1)[: matmuls.masked].masked_fill_(matmuls.future, -torch.inf)
+    scores.view(*matmuls.queries.shape, -1)[: len(matmuls.future)].masked_fill_(matmuls.future, -torch.inf)
     torch.amax(scores, -1, out=peaks.view(scores.shape[:2]))
     weights = scores.softmax(-1)
     torch.amax(weights, -1, out=shares.view(scores.shape[:2]))
@@ -141,6 +141,14 @@ def _cpu_paged_attention(q: Tensor, keys: Tensor, values: Tensor, segments: Tens
     return _run(plan, q, keys, values)[0]
 
 
+@opaque(lambda segments, tokens: segments.new_empty(tokens, 1, dtype=torch.bool))
+def _real_tokens(segments: Tensor, tokens: int) -> Tensor:
+    real = np.zeros((tokens, 1), bool)
+    for start, length, _ in segments.tolist():
+        real[start : start + length] = True
+    return torch.tensor(real)
+
+
 def cpu_rope_attention(
     q: Tensor,
     k: Tensor,
@@ -153,6 +161,8 @@ def cpu_rope_attention(
     segments: Tensor,
     prefixes: Tensor,
 ) -> Tensor:
+    real = _real_tokens(segments, q.shape[0])  # so that NaN in padding reaches no weight's gradient
+    q, k, cos, sin = q.where(real[:, None], 0), k.where(real[:, None], 0), cos.where(real, 0), sin.where(real, 0)
     q, k = _query(q, q_weight, eps, cos, sin), cpu_norm_rope(k, k_weight, eps, cos, sin)
     return _cpu_attention(q, k, v, segments, prefixes)[0]
 

@@ -107,9 +107,11 @@ def _cpu_head_backward(
     return d_hidden / temperature, d_weight.index_add_(0, targets[:, 0], d_logprobs * scaled)
 
 
-def _gradient(grads: Any, outputs: Any, *args: Tensor) -> tuple[Tensor, Tensor]:
+def _gradient(
+    grads: Any, outputs: Any, hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
     d_logprobs = torch.zeros_like(outputs[0]) if grads[0] is None else grads[0]
-    return _cpu_head_backward(*args, *outputs[1:], d_logprobs, grads[1])
+    return _cpu_head_backward(hidden, weight, temperature, targets, outputs[1], outputs[2], d_logprobs, grads[1])
 
 
 def _fake_score(hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:

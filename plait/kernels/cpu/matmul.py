@@ -19,7 +19,7 @@ BLOCK_ROWS = 32
 
 
 class Method(NamedTuple):
-    """`multiply(x, prepare(weight))` is `x @ weight.T`; `pack` is a slower `prepare` for a weight that is used often."""
+    """`multiply(x, prepare(weight))` is `x @ weight.T`; `pack` is a slower `prepare` for a weight in frequent use."""
 
     multiply: Callable[[Tensor, Tensor], Tensor]
     prepare: Callable[[Tensor], Tensor]

@@ -26,8 +26,7 @@ class Matmuls(NamedTuple):
 
     queries: Tensor  # [items, kv heads, rows]
     keys: Tensor  # [items, kv heads, TILE]
-    masked: int  # how many items, the first ones, hold a key that is in some query's future
-    future: Tensor  # [masked, 1, rows, TILE]
+    future: Tensor  # [masked, 1, rows, TILE], for the first items: the others hold no key that is in a query's future
 
 
 class Chunk(NamedTuple):
@@ -125,8 +124,8 @@ def _chunk(
         keys = slots(owner, np.minimum(first[pairs[:, :1]] + np.arange(TILE), last[owner]))
         future = np.arange(TILE) > visible[: masked.sum(), None, place, None]
         queries = token[query[pairs]][:, None, place] * heads + kv_head * group + member
-        indices = map(torch.from_numpy, (queries, keys[:, None] * kv_heads + kv_head))
-        matmuls.append(Matmuls(*(x.contiguous() for x in indices), len(future), torch.from_numpy(future).contiguous()))
+        keys = keys[:, None] * kv_heads + kv_head
+        matmuls.append(Matmuls(*(torch.from_numpy(x).contiguous() for x in (queries, keys, future))))
 
         item = np.arange(len(pairs))[:, None, None]
         result[pairs] = (

@@ -7,8 +7,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from plait import ops
 from plait.kernels.gpu import KERNELS
 from plait.ops import fused
-from tests.kernels.gpu.reference import KERNEL, assert_same_bits, differentiate, randn
+from tests.kernels.reference import assert_same_bits, differentiate, randn
 
+KERNEL = {kernel.op: kernel.call for kernel in KERNELS}
 WIDTH, SIZE, WORDS = 20, 24, 150
 
 

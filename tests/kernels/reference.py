@@ -1,10 +1,8 @@
 """Compares a kernel with the op that it implements, computed in float64."""
 
+import itertools
+
 import torch
-
-from plait.kernels.gpu import KERNELS
-
-KERNEL = {kernel.op: kernel.call for kernel in KERNELS}
 
 # The largest error, relative to the largest expected value: a few roundings, and in float32 a long sum's as well.
 TOLERANCE = {torch.float32: 5e-6, torch.float16: 2**-9, torch.bfloat16: 2**-6}
@@ -50,10 +48,15 @@ def widened(args):
     return [x.detach().double().requires_grad_(x.requires_grad) if floating(x) else x for x in args]
 
 
-def assert_matches(op, *args, used=(0,), call=None):
+def assert_matches(kernels, op, *args, used=(0,)):
     """Values and gradients agree with the op's in float64. Returns the kernel's."""
     dtype = args[0].dtype
-    actual = differentiate(call or KERNEL[op], args, dtype, used)
+    actual = differentiate(kernels[op], args, dtype, used)
     for ours, exact in zip(actual, differentiate(op, widened(args), dtype, used), strict=True):
         assert_close(ours, exact, dtype)
     return actual
+
+
+def peak_bytes(profile):
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

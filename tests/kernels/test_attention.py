@@ -6,8 +6,7 @@ import torch
 
 from plait import ops
 from plait.ops import fused
-from tests.kernels.gpu.reference import (
-    KERNEL,
+from tests.kernels.reference import (
     assert_matches,
     assert_same_bits,
     differentiate,
@@ -62,7 +61,7 @@ class Batch:
         start, length, offset, prefix = self.segments[index]
         return [*range(prefix, prefix + offset), *range(start, start + length)]
 
-    def paged_args(self, chunks, page=16):
+    def paged_args(self, kernels, chunks, page=16):
         """One step of the sampler on `chunks`, each (segment, from, to) in positions. Also gives their packed rows.
 
         The cache holds each sequence up to `to` on scattered pages, and NaN in every other place. Two rows of padding
@@ -71,7 +70,7 @@ class Batch:
         width = max(to for *_, to in chunks) // page + 2
         pages = torch.randperm(len(chunks) * width).view(-1, width)
         keys, values = self.k.new_full((2, pages.numel(), page, *self.k.shape[1:]), torch.nan)
-        rotated = KERNEL[fused.norm_rope](self.k, self.weights[1], EPS, *self.angles)
+        rotated = kernels[fused.norm_rope](self.k, self.weights[1], EPS, *self.angles)
         rows, segments = [], []
         for table, (index, begin, to) in zip(pages, chunks, strict=True):
             held, position = self.sequence(index)[:to], torch.arange(to)
@@ -85,28 +84,30 @@ class Batch:
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_packed_values_and_gradients_match_float64(dtype, shape):
+def test_packed_values_and_gradients_match_float64(kernels, dtype, shape):
     batch = Batch.random(SEGMENTS, TOKENS, shape, dtype)
     batch.q, batch.k, batch.v = strided(batch.q), transposed(batch.k), strided(batch.v)
-    assert_matches(fused.rope_attention, *batch.args())
+    assert_matches(kernels, fused.rope_attention, *batch.args())
 
 
 @pytest.mark.parametrize(("shape", "page"), list(zip(SHAPES, [16, 5, 64, 16], strict=True)), ids=str)
-def test_paged_values_match_float64(dtype, shape, page):
+def test_paged_values_match_float64(kernels, dtype, shape, page):
     batch = Batch.random(SEGMENTS, TOKENS, shape, dtype)
-    args, _ = batch.paged_args([(1, 106, 107), (0, 20, 45), (3, 70, 70), (5, 0, 1), (4, 0, 20)], page)
-    (out,) = assert_matches(fused.paged_rope_attention, *args)
+    args, _ = batch.paged_args(kernels, [(1, 106, 107), (0, 20, 45), (3, 70, 70), (5, 0, 1), (4, 0, 20)], page)
+    (out,) = assert_matches(kernels, fused.paged_rope_attention, *args)
     assert not out[-2:].any()
 
 
-def test_more_segments_than_one_search_step():
+def test_more_segments_than_one_search_step(
+    kernels,
+):
     segments = [(0, 5, 0, 0), *[(5, 0, 5, 0)] * 260, (5, 4, 5, 0), (9, 2, 0, 0)]
     batch = Batch.random(segments, 11, (1, 1, 16, False), torch.float32)
-    assert_matches(fused.rope_attention, *(x.detach() if torch.is_tensor(x) else x for x in batch.args()))
+    assert_matches(kernels, fused.rope_attention, *(x.detach() if torch.is_tensor(x) else x for x in batch.args()))
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_decode_prefill_shared_prompt_and_each_sequence_alone_agree_bit_for_bit(dtype, seed):
+def test_decode_prefill_shared_prompt_and_each_sequence_alone_agree_bit_for_bit(kernels, dtype, seed):
     rng = random.Random(seed)
     stretch = 8 if torch.cuda.is_available() else 1
     prompt, first, second = (
@@ -115,12 +116,12 @@ def test_decode_prefill_shared_prompt_and_each_sequence_alone_agree_bit_for_bit(
     cut, tokens = rng.randrange(1, prompt), prompt + first + second
     segments = [(0, prompt, 0, 0), (prompt, first, prompt, 0), (prompt + first, second, cut, 0)]
     batch = Batch.random(segments, tokens, [(3, 1, 24, True), (2, 2, 64, False), (2, 1, 128, True)][seed], dtype)
-    shared = KERNEL[fused.rope_attention](*batch.args())
+    shared = kernels[fused.rope_attention](*batch.args())
 
     for index in (1, 2):
         rows = batch.sequence(index)
         q, k, v, cos, sin = (x[rows] for x in (batch.q, batch.k, batch.v, *batch.angles))
-        alone = KERNEL[fused.rope_attention](
+        alone = kernels[fused.rope_attention](
             q, k, v, *batch.weights, EPS, cos, sin, ints([(0, len(rows), 0)]), ints([0])
         )
         assert_same_bits(alone, shared[rows])
@@ -129,18 +130,18 @@ def test_decode_prefill_shared_prompt_and_each_sequence_alone_agree_bit_for_bit(
     prefill = [(1, 0, cut), (2, cut, cut + 1), (1, cut, end)]
     decode = [(1, p, p + 1) for p in (0, 31, 32, prompt - 1, prompt, end - 1, rng.randrange(end))]
     for chunks in (prefill, decode):
-        args, rows = batch.paged_args(chunks)
-        assert_same_bits(KERNEL[fused.paged_rope_attention](*args)[:-2], shared[rows])
+        args, rows = batch.paged_args(kernels, chunks)
+        assert_same_bits(kernels[fused.paged_rope_attention](*args)[:-2], shared[rows])
 
 
-def test_nan_in_padding_changes_nothing_and_padding_gets_zeros(dtype):
+def test_nan_in_padding_changes_nothing_and_padding_gets_zeros(kernels, dtype):
     batch = Batch.random(SEGMENTS, TOKENS, (2, 1, 24, True), dtype)
-    clean = differentiate(KERNEL[fused.rope_attention], batch.args(), dtype)
+    clean = differentiate(kernels[fused.rope_attention], batch.args(), dtype)
     for x in (batch.q, batch.k, batch.v, *batch.angles):
         x.detach()[batch.padding] = torch.nan
 
     def spoiling_the_gradient(*args):
-        out = KERNEL[fused.rope_attention](*args)
+        out = kernels[fused.rope_attention](*args)
         out.register_hook(lambda grad: grad.masked_fill(batch.padding[:, None, None], torch.nan))
         return out
 

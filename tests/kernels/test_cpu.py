@@ -1,0 +1,74 @@
+"""What is particular to the CPU's kernels: real sizes, chunks, and machines whose libraries are not invariant."""
+
+import itertools
+
+import pytest
+import torch
+
+from plait import kernels as all_kernels
+from plait.kernels.cpu import attention, head, matmul, tiles
+from plait.ops import fused
+from tests.kernels.reference import assert_close, assert_matches, assert_same_bits, peak_bytes, randn
+from tests.kernels.test_attention import Batch
+from tests.kernels.test_head import inputs
+
+
+@pytest.fixture(autouse=True, params=[1, 2], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("outer", "inner", "leaves"), [(1536, 576, 1), (576, 1536, 3), (1024, 3072, 8)])
+def test_a_row_has_the_same_bits_in_any_batch_packed_or_not(outer, inner, leaves):
+    x, weight = torch.randn(1100, inner), torch.randn(outer, inner)
+    whole, packed = matmul.onednn_linear(x, weight, None, leaves), all_kernels.constant(weight)
+    for rows, form in itertools.product([*range(1, 20), 64, 255, 700], (weight, packed)):
+        assert_same_bits(matmul.onednn_linear(x[:rows], form, None, leaves), whole[:rows])
+    assert len(packed.packed) == leaves
+
+
+def test_a_library_that_is_not_invariant_is_noticed_and_avoided(monkeypatch):
+    def drifting(x, weight):
+        return torch.nn.functional.linear(x, weight.to_dense()) * (1 + 2**-23 * (len(x) < 4))
+
+    monkeypatch.setattr(matmul.torch_private, "onednn_linear", drifting)
+    monkeypatch.setattr(matmul, "_method", matmul._method.__wrapped__)
+    x, weight = torch.randn(70, 33), torch.randn(21, 33)
+    whole = matmul.onednn_linear(x, weight, None, 1)
+    assert_close(whole, x.double() @ weight.double().T, torch.float32)
+    for rows in (1, 3, 33):
+        assert_same_bits(matmul.onednn_linear(x[-rows:], weight, None, 1), whole[-rows:])
+
+
+@pytest.mark.parametrize("one_size", [False, True])
+def test_long_sequences_are_planned_in_chunks_that_change_no_bit(kernels, monkeypatch, one_size):
+    if one_size:
+        monkeypatch.setattr(tiles, "_invariant_queries", lambda *_: (16,))
+    segments = [(0, 500, 0, 0), *((500 + 90 * i, 90, 500, 0) for i in range(3))]
+    batch = Batch.random(segments, 770, (9, 3, 64, False), torch.float32)
+    whole = assert_matches(kernels, fused.rope_attention, *batch.args())[0]
+    args, rows = batch.paged_args(kernels, [(i, 560 + i, 561 + i) for i in (1, 2, 3)])
+    assert_same_bits(kernels[fused.paged_rope_attention](*args)[:-2], whole[rows])
+
+    monkeypatch.setattr(tiles, "PAIRS", 1000)
+    attention._packed_plan.cache_clear()
+    assert_same_bits(kernels[fused.rope_attention](*batch.args()), whole)
+    attention._packed_plan.cache_clear()
+
+
+def test_the_heads_chunks_of_rows_add_up(kernels, monkeypatch):
+    monkeypatch.setattr(head, "SCORED_ROWS", 16)
+    args = *inputs(35, 300, torch.float32), torch.randint(300, (35, 1))
+    assert_matches(kernels, fused.head_logprobs, *args, used=(0, 1))
+
+
+def test_the_head_holds_a_small_fraction_of_five_gigabytes_of_logits(kernels):
+    rows, words = 8192, 151_936
+    hidden, weight = randn(rows, 2, dtype=torch.float32), randn(words, 2, dtype=torch.float32)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        logprobs, _ = kernels[fused.head_logprobs](hidden, weight, torch.ones(rows, 1), torch.randint(words, (rows, 1)))
+        logprobs.sum().backward()
+    assert 0 < peak_bytes(profile) < rows * words * 4 / 30

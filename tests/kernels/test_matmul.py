@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+from plait import ops
+from tests.kernels.reference import assert_matches, assert_same_bits, randn, strided, transposed
+
+
+@pytest.mark.parametrize(
+    ("batch", "inner", "outer", "leaves", "biased"),
+    [((), 7, 5, 1, True), ((2, 35), 192, 130, 1, False), ((600,), 40, 129, 2, True), ((3,), 210, 17, 3, False)],
+)
+def test_values_and_gradients_match_float64(kernels, dtype, batch, inner, outer, leaves, biased):
+    x, weight = randn(*batch, inner, dtype=dtype), randn(outer, inner, dtype=dtype)
+    assert_matches(kernels, ops.linear, x, weight, randn(outer, dtype=dtype) if biased else None, leaves)
+
+
+@pytest.mark.parametrize("layout", [strided, transposed])
+def test_operands_may_have_any_strides(kernels, dtype, layout):
+    x, weight = layout(randn(9, 70, dtype=dtype)), layout(randn(21, 70, dtype=dtype))
+    assert_matches(kernels, ops.linear, x, weight, randn(42, dtype=dtype)[::2], 2)
+
+
+@pytest.mark.parametrize("leaves", range(1, 9))
+def test_leaves_add_pairwise_and_the_bias_comes_last(kernels, leaves):
+    x, weight, bias = torch.randn(5, leaves * 80), torch.randn(40, leaves * 80), torch.randn(40)
+    parts = [
+        kernels[ops.linear](a, b, None, 1) for a, b in zip(x.chunk(leaves, 1), weight.chunk(leaves, 1), strict=True)
+    ]
+    assert_same_bits(kernels[ops.linear](x, weight, bias, leaves), ops.pairwise(torch.add, parts) + bias)
+
+
+@pytest.mark.parametrize("leaves", [1, 4])
+def test_a_row_does_not_depend_on_its_batch(kernels, dtype, leaves):
+    # On a GPU, enough rows to reach every tile of the table.
+    rows, outer = (4100, 2048) if torch.cuda.is_available() else (150, 140)
+    x, weight = randn(rows, 200, dtype=dtype), randn(outer, 200, dtype=dtype)
+    whole = kernels[ops.linear](x, weight, None, leaves)
+    for size in [1, 2, 17, rows // 10, rows // 4, rows // 2]:
+        chosen = torch.randperm(rows)[:size]
+        assert_same_bits(kernels[ops.linear](x[chosen], weight, None, leaves), whole[chosen])
+
+
+def test_no_rows_give_a_zero_weight_gradient(kernels, dtype):
+    weight = randn(5, 7, dtype=dtype)
+    kernels[ops.linear](randn(0, 7, dtype=dtype), weight, None, 1).sum().backward()
+    assert torch.equal(weight.grad, torch.zeros_like(weight))
