@@ -3,7 +3,8 @@
 The compiler's modules take seconds to import, so each is imported where it is used.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ __all__ = ["pytree"]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 transforms_active = torch._C._are_functorch_transforms_active
+autocast_active = torch._C._is_any_autocast_enabled
 
 
 def in_custom_function() -> bool:
@@ -62,10 +64,30 @@ def record(f: Callable[..., Any], inputs: Sequence[Tensor], *, whole_ops: bool) 
     return make_fx(f, pre_dispatch=whole_ops, _allow_non_fake_inputs=True)(*inputs)
 
 
-def recording_graph() -> fx.Graph:
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+class Recording:
+    """The trace in progress."""
 
-    return get_proxy_mode().tracer.graph  # type: ignore[union-attr]
+    def __init__(self) -> None:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+        self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
+        self.graph: fx.Graph = self._tracer.graph
+
+    @contextmanager
+    def keeping_sources(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+        """Each of `tensors` stays the value of the node that made it, unless an op in the block writes to it.
+
+        An op may hand back its very argument, as a cast to the same dtype does. Later readers of the argument would
+        then read that op's node, though it may stop gradients or lie in another region.
+        """
+        table = self._tracer.tensor_tracker
+        before = [table.get(x) for x in tensors]
+        yield
+        for x, source in zip(tensors, before, strict=True):
+            if x in table and not mutates(table[x].proxy.node):
+                del table[x]
+                if source is not None:
+                    table[x] = source
 
 
 def data_dependence_errors() -> tuple[type[Exception], ...]:
@@ -77,6 +99,12 @@ def data_dependence_errors() -> tuple[type[Exception], ...]:
 
 def expression(size: SymInt) -> Any:
     return size.node.expr
+
+
+def never_negative(value: SymInt) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(value >= 0)
 
 
 def evaluate(expr: Any, symbols: dict[Any, fx.Proxy]) -> Any:

@@ -36,6 +36,11 @@ def tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def hides_tensors(leaf: Any) -> bool:
+    """Whether `leaf` has tensors for attributes, as an object has whose class was meant to be a `node`."""
+    return not isinstance(leaf, Tensor) and bool(tensors(getattr(leaf, "__dict__", None)))
+
+
 def named_leaves(tree: Any) -> dict[str, Any]:
     """The leaves by their dotted paths, such as `layers.0.q.weight`."""
     paths, _ = pytree.tree_flatten_with_path(tree)

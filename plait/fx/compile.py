@@ -12,7 +12,7 @@ from torch import SymInt, Tensor, fx
 
 from plait.fx.graph import clone, extract, inputs, is_region, is_result, pick
 from plait.fx.trace import SIZE
-from plait.torch_private import inductor, mark_dynamic
+from plait.torch_private import inductor, mark_dynamic, never_negative
 
 aten = torch.ops.aten
 
@@ -57,8 +57,8 @@ def _compile(graph: fx.Graph) -> Callable[..., list[Any]]:
     """Compile once for all sizes of the axes that were traced as symbols."""
     sources = inputs(graph)
     values = [node.meta.get("val") for node in sources]
-    # Dynamo takes an int for a constant, so a symbolic one travels as the length of an empty tensor.
-    sizes = [i for i, value in enumerate(values) if isinstance(value, SymInt)]
+    # Dynamo takes an int for a constant, so a symbolic size travels as the length of an empty tensor.
+    sizes = [i for i, value in enumerate(values) if isinstance(value, SymInt) and never_negative(value)]
     for i in sizes:
         with graph.inserting_after(sources[-1]):
             length = graph.call_function(SIZE, (sources[i], 0))

@@ -26,6 +26,8 @@ class Commit(Region):
         places = {(x.data_ptr(), x.shape) for x in written if x.numel()}
         if len(places) < sum(x.numel() > 0 for x in written):
             raise PlaitError("A donated argument holds the same tensor twice. Clone one of the two.")
+        if any(stride == 0 and size > 1 for x in written for stride, size in zip(x.stride(), x.shape, strict=True)):
+            raise PlaitError("A donated argument holds an expanded tensor, which cannot be written to. Clone it.")
         storages = {x.untyped_storage().data_ptr() for x in written}
 
         def detached(x: Any) -> Any:

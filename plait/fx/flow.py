@@ -7,13 +7,13 @@ from torch import Tensor, fx
 
 from plait.fx.gradient import Gradient
 from plait.fx.graph import Region, has_effect, inputs
+from plait.fx.observer import DETACH
 from plait.torch_private import SET_GRAD_ENABLED, mutates
-
-DETACH = torch.ops.aten.detach.default
 
 
 def settle_gradients(graph: fx.Graph) -> None:
     """Spell `no_grad` as `detach`, and drop the `detach` nodes that are only autograd's own bookkeeping."""
+    stopped: set[fx.Node] = set()
     for node in list(graph.nodes):
         stops = node.meta.get("stops_gradient")
         if node.target is SET_GRAD_ENABLED:
@@ -25,11 +25,15 @@ def settle_gradients(graph: fx.Graph) -> None:
             if mutates(node) and isinstance(node.args[0], fx.Node):  # the tensor itself keeps its history
                 node.replace_all_uses_with(node.args[0])
             for source in node.all_input_nodes:
-                if isinstance(source.meta.get("val"), Tensor) and not source.meta.get("stops_gradient"):
+                if isinstance(source.meta.get("val"), Tensor) and source not in stopped:
                     with graph.inserting_before(node):
                         detached = graph.call_function(DETACH, (source,))
                     detached.meta["val"] = source.meta["val"]
                     node.replace_input_with(source, detached)
+        if stops:
+            stopped.add(node)
+        elif mutates(node):  # it may give any of them a history, through a view
+            stopped.clear()
 
 
 def mark_learned(graph: fx.Graph, given: Sequence[bool]) -> None:

@@ -2,18 +2,21 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial, wraps
+from numbers import Number
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import SymFloat, SymInt, Tensor
 
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx.graph import Region
 from plait.fx.scope import Like, enter, leave, staging
+from plait.torch_private import transforms_active
 
 T = TypeVar("T")
 
@@ -72,7 +75,7 @@ def _accumulate(
     leaves = [x.detach().requires_grad_() for x in inputs]
     total = None
     for part in parts:
-        with torch.enable_grad():
+        with _autograd():
             out = f(leaves, part)
             if out[0].requires_grad and leaves:
                 out[0].backward(inputs=leaves)
@@ -90,14 +93,23 @@ def value_and_grad(
     aux unless `merge(aux, aux)` says otherwise.
     """
 
+    if not isinstance(argnums, int):
+        raise PlaitError("argnums is one position. To differentiate several arguments, pass them as one tuple.")
+
     def merged(a: tuple[Tensor, Any], b: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         return a[0] + b[0], (merge or partial(tree.map, operator.add))(a[1], b[1])
 
     @wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if transforms_active():
+            raise PlaitError("value_and_grad cannot run under a torch.func transform. Use torch.func.grad_and_value.")
         inputs = tree.named_tensors({"params": args[argnums]})
-        if not all(x.is_floating_point() for x in inputs.values()):
-            raise PlaitError("value_and_grad differentiates with respect to floating-point tensors only.")
+        leaves, shape = tree.flatten(args[argnums])
+        if not inputs or any(map(tree.hides_tensors, leaves)) or not all(map(torch.is_floating_point, inputs.values())):
+            raise PlaitError(
+                "value_and_grad differentiates with respect to floating-point tensors only: "
+                "alone, or in lists, tuples, dicts and classes decorated with plait.tree.node."
+            )
         rest, structure = tree.flatten((args[:argnums], args[argnums:][1:], kwargs))
         batches = [leaf for leaf in rest if isinstance(leaf, Microbatches | TracedMicrobatches)]
         if len(batches) > 1:
@@ -106,29 +118,34 @@ def value_and_grad(
 
         def call(inputs: list[Tensor], part: Any) -> tuple[Tensor, Any]:
             before, after, named = tree.unflatten([part if leaf is batch else leaf for leaf in rest], structure)
-            out = _once(lambda: f(*before, tree.refill(args[argnums], inputs), *after, **named))
+            out = f(*before, tree.refill(args[argnums], inputs), *after, **named)
             value, aux = out if has_aux and isinstance(out, tuple | list) else (out, None)
             if not isinstance(value, Tensor) or value.ndim or has_aux == (value is out):
                 raise PlaitError(
                     "value_and_grad needs a function that returns a scalar, or (scalar, aux) with has_aux."
                 )
+            if batch is not None and any(isinstance(x, Number | SymInt | SymFloat) for x in tree.flatten(aux)[0]):
+                raise PlaitError("A Python number in aux cannot be merged over micro-batches. Make it a tensor.")
             return value, aux
 
         (value, aux), grads = (_stage if staging() else _run)(call, inputs, batch, merged)
-        leaves, shape = tree.flatten(args[argnums])
         blank = tree.unflatten([leaf if isinstance(leaf, Tensor) else None for leaf in leaves], shape)
         return (value, aux) if has_aux else value, tree.refill(blank, grads)
 
     return differentiated
 
 
-def _once(f: Callable[[], T]) -> T:
-    """Gradients are constants to an outer `value_and_grad`, so nesting would silently give zeros."""
+@contextmanager
+def _autograd() -> Iterator[None]:
+    """Turn autograd on, or say why the gradients would be zeros. An inner `value_and_grad` gives constants."""
+    if torch.is_inference_mode_enabled():
+        raise PlaitError("value_and_grad cannot run in inference mode. Use torch.no_grad instead.")
     if _differentiating.get():
         raise PlaitError("value_and_grad cannot be nested. Use torch.func.grad for the inner derivative.")
     token = _differentiating.set(True)
     try:
-        return f()
+        with torch.enable_grad():
+            yield
     finally:
         _differentiating.reset(token)
 
@@ -148,7 +165,8 @@ def _stage(
     likes = [Like.of(x) for x in inputs]
     labels = [*named, *(tree.named_tensors({"part": batch.like}) if batch else ())]
     given = enter(likes + (batch.likes if batch else []), labels)
-    out = call(given[: len(inputs)], tree.refill(batch.like, given[len(inputs) :]) if batch else None)
+    with _autograd():
+        out = call(given[: len(inputs)], tree.refill(batch.like, given[len(inputs) :]) if batch else None)
     results = [Like.of(leaf) for leaf in tree.tensors(out)]
     if batch and not all(isinstance(size, int) for like in results for size in like.shape or ()):
         raise PlaitError("The aux of a micro-batch cannot have a shape that differs from one micro-batch to another.")

@@ -67,6 +67,10 @@ def scan(f: Callable[[T, Any], tuple[T, Any]], carry: T, xs: Any) -> tuple[T, An
             raise PlaitError("scan takes a list, or tensors that share a leading axis of length 1 or more.")
         rows = zip(*(leaf.unbind() for leaf in tree.tensors(xs)), strict=True)
         carry, ys = scan(f, carry, [tree.refill(xs, row) for row in rows])
+        if any(_type(y, Tensor.size) != _type(ys[0], Tensor.size) for y in ys):
+            raise PlaitError(
+                "scan can stack only tensors of one shape. Make each y that varies a tensor, or scan a list."
+            )
         return carry, tree.map(lambda *items: torch.stack(items), *ys)
 
     ys = []
@@ -98,10 +102,10 @@ def _stage_scan(f: Callable[[T, Any], tuple[T, Any]], carry: T, xs: list[Any]) -
     return (tree.refill(new, out), ys) if steady else (ys[0][0], [ys[0][1]])
 
 
-def _type(value: Any) -> Any:
+def _type(value: Any, of: Callable[[Tensor], Any] = Like.of) -> Any:
     """Equal for two trees if one trace serves both. Symbols are compared by name, which adds no condition on them."""
     leaves, structure = tree.flatten(value)
-    return structure, [str(Like.of(leaf)) if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves]
+    return structure, [str(of(leaf)) if isinstance(leaf, Tensor) else (type(leaf), leaf) for leaf in leaves]
 
 
 def map_leaves(f: Callable[..., Tensor], first: T, *others: Any) -> T:

@@ -1,6 +1,7 @@
 """Watches a function while it is traced, for what the trace itself would lose."""
 
 import inspect
+import itertools
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +11,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from plait import tree
 from plait.errors import PlaitError
-from plait.torch_private import in_custom_function, is_custom_function_call, recording_graph, transforms_active
+from plait.fx.scope import MARKER, Like
+from plait.torch_private import (
+    Recording,
+    autocast_active,
+    in_custom_function,
+    is_custom_function_call,
+    transforms_active,
+)
+
+DETACH = torch.ops.aten.detach.default
+_DATA: Any = Tensor.data
 
 
 class UsesTransforms(BaseException):
@@ -19,30 +31,53 @@ class UsesTransforms(BaseException):
 
 
 class Observer(TorchFunctionMode):
-    """Marks the nodes at which gradients stop, and refuses a custom backward, which a trace would silently drop."""
+    """Marks the nodes at which gradients stop or an op is taken apart, and refuses what would be silently dropped."""
 
     def __init__(self, whole_ops: bool) -> None:
-        self.whole_ops, self.graph = whole_ops, recording_graph()
+        self.whole_ops, self.recording = whole_ops, Recording()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if in_custom_function():
-            raise _custom_backward(_forward_owner())
-        if is_custom_function_call(func):
-            raise _custom_backward(args[0].__name__)
+        kwargs = kwargs or {}
+        _refuse_untraceable(func, args, kwargs)
         if self.whole_ops and transforms_active():
+            self.whole_ops = False  # the transform's clean-up comes through here too, and must not be stopped
             raise UsesTransforms
-        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+        if self.whole_ops and func is torch.autograd.grad:  # the transforms call it too, and are traced below it
+            raise _untraceable("torch.autograd.grad", "plait.value_and_grad or torch.func.grad")
+        if func == _DATA.__get__:
             func = Tensor.detach
         stops = not torch.is_grad_enabled() or func in (Tensor.detach, torch.detach)
-        last = next(iter(reversed(self.graph.nodes)), None)
-        out = func(*args, **(kwargs or {}))
-        for node in reversed(self.graph.nodes) if stops else ():
-            if node is last:
-                break
-            node.meta["stops_gradient"] = True
+        nodes = self.recording.graph.nodes
+        last = next(iter(reversed(nodes)), None)
+        with self.recording.keeping_sources(tree.tensors((args, kwargs))):
+            out = func(*args, **kwargs)
+        for node in itertools.takewhile(lambda node: node is not last, reversed(nodes)):
+            # Only a trace below autograd holds the `detach` nodes of its bookkeeping.
+            node.meta["stops_gradient"] = stops or (self.whole_ops and node.target is DETACH)
+        if not self.whole_ops and getattr(func, "namespace", None) == "plait" and func is not MARKER:
+            next(iter(reversed(nodes))).meta["ends_reference"] = func
         return out
+
+
+def _refuse_untraceable(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+    refuse_autocast()
+    if in_custom_function():
+        raise _custom_backward(_forward_owner())
+    if is_custom_function_call(func):
+        raise _custom_backward(args[0].__name__)
+    if func in (Tensor.backward, torch.autograd.backward):
+        raise _untraceable("backward()", "plait.value_and_grad")
+    if func == _DATA.__set__ and not _same_memory(*args):  # `x.data -= y` ends by assigning x its own data
+        raise _untraceable("an assignment to .data", "copy_")
+    if kwargs.get("generator") is not None:
+        raise _untraceable("a torch.Generator", "the global one, or pass the random numbers in")
+
+
+def refuse_autocast() -> None:
+    if autocast_active():
+        raise PlaitError("jit does not follow torch.autocast. Cast with .to(dtype), or give models.load a dtype.")
 
 
 def user_line(frames: traceback.StackSummary) -> str:
@@ -50,6 +85,14 @@ def user_line(frames: traceback.StackSummary) -> str:
     ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
     frame = [frame for frame in frames if not frame.filename.startswith(ours)][-1]
     return f"{frame.filename}:{frame.lineno}"
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage() and str(Like.of(a)) == str(Like.of(b))
+
+
+def _untraceable(what: str, remedy: str) -> PlaitError:
+    return PlaitError(f"jit cannot trace {what}, at {user_line(traceback.extract_stack())}. Use {remedy}.")
 
 
 def _forward_owner() -> str:

@@ -58,6 +58,9 @@ def _(index: int, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor
     return [like.empty(length) for like in likes]
 
 
+MARKER = torch.ops.plait.marker.default
+
+
 def tracing() -> bool:
     return _markers.get() is not None
 
@@ -87,7 +90,8 @@ def _mark(marker: _Marker, returned: list[Tensor], operands: list[Tensor]) -> li
     markers = _markers.get()
     assert markers is not None
     markers.append(marker)
-    return _marker(len(markers) - 1, returned, operands)
+    with torch.enable_grad():  # under `no_grad` it is the body's own nodes that stop gradients
+        return _marker(len(markers) - 1, returned, operands)
 
 
 @contextmanager
@@ -101,14 +105,10 @@ def scopes() -> Iterator[Callable[[fx.Graph], None]]:
         _markers.reset(token)
 
 
-def is_marker(node: fx.Node) -> bool:
-    return node.target is torch.ops.plait.marker.default
-
-
 def _outline(graph: fx.Graph, markers: list[_Marker]) -> None:
     starts: list[tuple[fx.Node, list[str]]] = []
     columns: dict[tuple[fx.Node, ...], fx.Node] = {}
-    for end in [node for node in graph.nodes if is_marker(node)]:
+    for end in [node for node in graph.nodes if node.target is MARKER]:
         index, returned, leaves = end.args
         marker = markers[index]
         if marker.region is None:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
@@ -87,6 +87,12 @@ class Signature:
         )
 
 
+def not_a_node(leaf: Any) -> PlaitError:
+    return PlaitError(
+        f"jit cannot see the tensors in a {type(leaf).__name__}. Decorate its class with plait.tree.node."
+    )
+
+
 def _sizes(part: Any) -> list[int]:
     return [size for leaf in tree.tensors(part) for size in leaf.shape]
 
@@ -99,10 +105,12 @@ def _kind(leaf: Any) -> Any:
         if any(kind != kinds[0] for kind in kinds):
             raise PlaitError("Micro-batches may differ in their sizes, but not in structure, dtype or device.")
         return kinds[0]
+    if is_dataclass(leaf) and tree.hides_tensors(leaf):
+        raise not_a_node(leaf)
     try:
         hash(leaf)
     except TypeError:
         raise PlaitError(
             f"jit takes tensors, trees of them, and hashable constants; {type(leaf).__name__} is none of these."
         ) from None
-    return type(leaf), leaf
+    return type(leaf), repr(leaf) if isinstance(leaf, float) else leaf  # 0.0 equals -0.0, and NaN nothing

@@ -14,8 +14,8 @@ from plait.fx.flow import mark_learned, settle_gradients
 from plait.fx.gradient import TracedMicrobatches
 from plait.fx.graph import inputs, prune
 from plait.fx.observer import Observer, UsesTransforms, user_line
-from plait.fx.scope import Like, is_marker, scopes
-from plait.fx.signature import Call, Pattern, Signature
+from plait.fx.scope import MARKER, Like, scopes
+from plait.fx.signature import Call, Pattern, Signature, not_a_node
 from plait.torch_private import Symbols, data_dependence_errors, evaluate, expression, record
 
 SIZE = torch.ops.aten.sym_size.int
@@ -85,6 +85,9 @@ def _trace(
     mark_learned(graph, [isinstance(x, Tensor) and x.requires_grad for x in [*call.inputs, *constants]])
 
     leaves, structure = tree.flatten(seen["result"])
+    for leaf in leaves:
+        if tree.hides_tensors(leaf) and not any(leaf is argument for argument in call.leaves):
+            raise not_a_node(leaf)
 
     def rebuild(values: Sequence[Any]) -> Any:
         rest = iter(values)
@@ -145,7 +148,7 @@ def _anchor_sizes(graph: fx.Graph) -> None:
                     (user.args, user.kwargs),
                     lambda n: getattr(size, "node", size) if n is node else n,  # noqa: B023
                 )
-        elif isinstance(value, Tensor) and not is_marker(node):
+        elif isinstance(value, Tensor) and node.target is not MARKER:
             for dim, size in enumerate(value.shape):
                 if isinstance(size, SymInt) and expression(size).is_Symbol and expression(size) not in anchors:
                     with graph.inserting_before(first_op if node.op == "placeholder" else node.next):

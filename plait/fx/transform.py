@@ -5,6 +5,8 @@ import functools
 import inspect
 import logging
 import time
+import types
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ from plait.errors import PlaitError
 from plait.fx import dump
 from plait.fx.compile import compile_graph
 from plait.fx.donation import donate
+from plait.fx.observer import refuse_autocast
 from plait.fx.program import Pass, Program
 from plait.fx.scope import tracing
 from plait.fx.signature import Call
@@ -21,6 +24,8 @@ from plait.target import Target
 from plait.torch_private import transforms_active
 
 log = logging.getLogger("plait.fx")
+
+MANY_PROGRAMS = 8
 
 
 @dataclass(frozen=True)
@@ -62,14 +67,25 @@ class Jitted:
                 raise PlaitError(f"Cannot donate {name!r}: {self.name} has no such parameter.")
         self.programs: list[tuple[Trace, Callable[..., list[Any]]]] = []
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it takes its instance as a constant."""
+        return self if instance is None else types.MethodType(self, instance)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing() or transforms_active():
             return self.f(*args, **kwargs)
+        refuse_autocast()
         call = self._bind(args, kwargs)
         for traced, run in self.programs:
             if traced.signature.admits(call):
                 return _run(traced, run, call)
 
+        if len(self.programs) == MANY_PROGRAMS:
+            warnings.warn(
+                f"{self.name} has been compiled {MANY_PROGRAMS} times. Each new value of a Python number compiles "
+                "again, so pass those that change as tensors.",
+                stacklevel=2,
+            )
         log.info("Compiling %s", self.name, extra={"compiling": True})
         started = time.perf_counter()
         traced, lowered = self._lower(call, self.target)
@@ -96,7 +112,8 @@ class Jitted:
         traced = trace(f, call, call.pattern(earlier), self.donate)
         if not traced.signature.admits(call):
             raise PlaitError(
-                "These micro-batches cannot share one program. Pad each axis that varies to a size of 2 or more."
+                "These micro-batches cannot share one program. Pad each axis that varies to a size of 2 or more, "
+                "do not branch on its size, and read it with x.shape[0]: len(x) and int() fix it."
             )
         program = Program(traced.graph, Target.parse(target) if target else Target.of(call.device()))
         stages = {"trace": program}

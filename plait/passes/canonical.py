@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from plait import ops
 from plait.fx import Program
@@ -17,13 +17,7 @@ def canonicalize(program: Program) -> Program:
 
 
 def _rule(node: fx.Node) -> None:
-    if args := match(node, aten.to.dtype):
-        x, dtype, _, copy, memory_format = args
-        if isinstance(x.meta.get("val"), Tensor) and value(x).dtype == dtype and not copy and memory_format is None:
-            node.replace_all_uses_with(x)
-    elif (
-        (args := match(node, aten.slice.Tensor)) and args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1])
-    ):
+    if (args := match(node, aten.slice.Tensor)) and args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1]):
         node.replace_all_uses_with(args[0])
     elif args := match(node, aten.linear.default):
         x, weight, bias = args

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from typing import Any
 
 from torch import fx
 
@@ -18,10 +19,12 @@ def select_kernels(program: Program, strict: bool = False) -> Program:
 
 
 def _rule(target: Target, strict: bool, node: fx.Node) -> str | None:
+    if (op := node.meta.get("ends_reference")) is not None:
+        return _fall_back(_name(op), target, "the function uses a torch.func transform", strict)
     candidates = [kernel for kernel in kernels.available(target) if kernel.op is node.target]
     if not candidates and getattr(node.target, "namespace", None) != "plait":
         return None
-    name, args = node.target.name().partition("::")[2], match(node, node.target)  # type: ignore[union-attr]
+    name, args = _name(node.target), match(node, node.target)
     fakes = fx.map_arg(args, value)
     dtype = str(fakes[0].dtype).removeprefix("torch.")
     reason = "there is none for this op"
@@ -31,7 +34,14 @@ def _rule(target: Target, strict: bool, node: fx.Node) -> str | None:
             node.target, node.args, node.kwargs = kernel.call, tuple(args), {}
             return f"{name} -> {kernel.name}, the batch-invariant kernel for {dtype} on {target}"
         reason = f"{kernel.name} is refused, as {refusal}"
+    return _fall_back(name, target, reason, strict)
 
+
+def _name(op: Any) -> str:
+    return op.name().partition("::")[2]
+
+
+def _fall_back(name: str, target: Target, reason: str, strict: bool) -> str:
     message = f"{name} has no kernel on {target} ({reason}), so it runs as plain PyTorch and may not be exact"
     if strict:
         raise PlaitError(message + ".")

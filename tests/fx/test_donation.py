@@ -93,6 +93,13 @@ def test_a_scratch_buffer_is_written_without_a_copy():
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < caches[0].nbytes / 100
 
 
+def test_a_buffer_that_cannot_be_written_is_refused_before_any_other_is():
+    state = [torch.zeros(2), torch.zeros(1).expand(2)]
+    with pytest.raises(plait.PlaitError, match="expanded tensor"):
+        plait.jit(lambda state: [x + 1 for x in state], donate="state")(state)
+    assert not state[0].any()
+
+
 def test_mistakes_are_named():
     with pytest.raises(plait.PlaitError, match="no part of the result"):
         plait.jit(lambda state: state[:2], donate="state")(torch.ones(3))

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 import sys
@@ -37,6 +38,34 @@ def test_constants_that_compare_equal_are_told_apart():
     f = plait.jit(lambda x, k: x * k)
     assert [f.lower(torch.tensor([1]), k).text().count("float32") for k in (1, 1.0)] == [0, 1]
     assert [f(torch.tensor([1]), k).dtype for k in (1, 1.0)] == [torch.int64, torch.float32]
+    assert [f(torch.tensor([1]), k).signbit() for k in (0.0, -0.0)] == [False, True]
+
+
+def test_a_number_that_keeps_changing_is_pointed_out():
+    f = plait.jit(lambda x, rate: x)
+    with pytest.warns(UserWarning, match="compiled 8 times.*as tensors"):
+        for step in range(9):
+            f(torch.ones(2), 0.9**step)
+
+
+def test_a_method_takes_its_instance():
+    @dataclasses.dataclass(frozen=True)
+    class Scale:
+        factor: int
+
+        @plait.jit
+        def apply(self, x):
+            return x * self.factor
+
+    assert [Scale(factor).apply(torch.ones(())) for factor in (2, 3)] == [2, 3]
+
+
+def test_a_number_made_from_a_size_may_be_negative():
+    def f(tokens):
+        shift = tokens.values.shape[0] - 10
+        return plait.scan(lambda c, _: (c + shift, None), tokens.values, [None, None])[0]
+
+    assert plait.jit(f)(Tokens(torch.zeros(3), torch.zeros(3))).tolist() == [-14] * 3
 
 
 def test_a_size_that_changes_becomes_a_symbol_and_branches_on_it_stay_right():
@@ -66,6 +95,7 @@ def test_ragged_nodes_compile_once_for_every_length():
 def test_strided_inputs_and_writes_to_inputs_behave_as_in_eager():
     def f(x, y):
         y.add_(1)
+        y.data *= 2
         return x.contiguous().view(-1) * y[0]
 
     x, ours, theirs = torch.randn(3, 4).T, torch.zeros(2), torch.zeros(2)
@@ -137,7 +167,31 @@ def test_a_choice_on_a_value_is_refused_with_its_line():
         plait.jit(lambda x: x if x.sum() > 0 else -x)(torch.ones(3))
 
 
+@dataclasses.dataclass(frozen=True)
+class Plain:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("f", "message"),
+    [
+        (lambda x: x.requires_grad_().sum().backward(), r"backward\(\), at .*test_jit\.py:\d+"),
+        (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x), "torch.autograd.grad"),
+        (lambda x: setattr(x, "data", x * 2), "assignment to .data"),
+        (lambda x: torch.rand(2, generator=torch.Generator()), "torch.Generator"),
+        (torch.autocast("cpu")(lambda x: x @ x), "autocast"),
+        (lambda x: Plain(x + 1), "tensors in a Plain"),
+    ],
+)
+def test_what_a_trace_would_lose_is_refused(f, message):
+    with pytest.raises(plait.PlaitError, match=message):
+        plait.jit(f)(torch.ones(2, 2))
+    assert not torch.is_autocast_enabled("cpu")
+
+
 def test_mistakes_are_named():
+    with pytest.raises(plait.PlaitError, match="tensors in a Plain"):
+        plait.jit(lambda plain: plain.x)(Plain(torch.ones(2)))
     with pytest.raises(plait.PlaitError, match="Cannot donate 'stat'"):
         plait.jit(lambda state: state, donate="stat")
     with pytest.raises(plait.PlaitError, match="set is none of these"):

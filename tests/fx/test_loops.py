@@ -50,6 +50,8 @@ def test_a_tensor_is_scanned_along_its_leading_axis():
     xs = torch.randn(5, 2)
     assert_close(interpreted(f, xs), [xs.sum(0), xs.cumsum(0)])
     assert_close(list(f(xs)), [xs.sum(0), xs.cumsum(0)])
+    with pytest.raises(plait.PlaitError, match="can stack only tensors"):
+        plait.scan(lambda count, _: (count + 1, count), 0, xs)
 
 
 @pytest.mark.parametrize("start", [0.0, None])

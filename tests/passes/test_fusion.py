@@ -144,3 +144,26 @@ def test_an_op_without_a_kernel_is_never_silent():
         lower(lambda x, w: F.linear(x, w), *args, pipeline=passes.default())
     with warnings.catch_warnings(action="error"), pytest.raises(plait.PlaitError, match="linear has no kernel"):
         lower(lambda x, w: F.linear(x, w), *args, pipeline=passes.default(strict=True))
+
+
+def test_an_op_that_a_transform_elsewhere_takes_apart_is_never_silent():
+    def f(x, w):
+        return torch.vmap(torch.sum)(plait.scan(lambda x, w: (ops.linear(x, w), None), x, [w, w])[0])
+
+    args = torch.randn(2, 4), torch.randn(4, 4)
+    with pytest.warns(UserWarning, match="linear has no kernel on cpu .*torch.func transform"):
+        assert len(lower(f, *args, pipeline=passes.default()).program.notes) == 1
+    with pytest.raises(plait.PlaitError, match="linear has no kernel"):
+        lower(f, *args, pipeline=passes.default(strict=True))
+
+
+def test_a_model_under_no_grad_is_fused_too_and_idle_casts_leave_no_node(checkpoint):
+    model, params = models.load(checkpoint("qwen3"), device="cpu")
+
+    def loss(params, batch):
+        with torch.no_grad():
+            old = model.logprobs(params, batch)
+        return (model.logprobs(params, batch) * old).mean()
+
+    after = calls(assert_unchanged_values(plait.value_and_grad(loss), params, scoring(checkpoint, "qwen3")[2]))
+    assert [after.count(op) for op in ("rope_attention", "head_logprobs", "to")] == [2, 2, 0]
