@@ -3,6 +3,7 @@
 The compiler's modules take seconds to import, so each is imported where it is used.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from torch.utils import _pytree as pytree
 __all__ = ["pytree"]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+unobserved = torch._C.DisableTorchFunction  # reading a size within it passes through no mode
 transforms_active = torch._C._are_functorch_transforms_active
 autocast_active = torch._C._is_any_autocast_enabled
 
@@ -72,6 +74,35 @@ class Recording:
 
         self._tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
         self.graph: fx.Graph = self._tracer.graph
+
+    def emit(
+        self, target: Callable[..., Any], index: int, lists: Sequence[list[Tensor]], make: Callable[[Any], list[Tensor]]
+    ) -> list[Tensor]:
+        """Add the node `target(index, *lists)`, whose value is `make(a fresh symbol)`.
+
+        An op could do this too, at ten times the cost for each tensor, and a deep model has thousands.
+        """
+        from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_proxy_slot, track_tensor
+        from torch.fx.experimental.symbolic_shapes import constrain_range
+
+        def source(tensor: Tensor) -> fx.Node:
+            slot: Any = get_proxy_slot(tensor, self._tracer, None)
+            if slot is None:  # the function has closed over it
+                with torch.enable_grad():
+                    return source(tensor.view_as(tensor))
+            return slot.proxy.node
+
+        node = self.graph.call_function(target, (index, *([source(x) for x in tensors] for tensors in lists)))
+        env: Any = torch._guards.active_fake_mode().shape_env  # type: ignore[union-attr]
+        with unobserved(), disable_proxy_modes_tracing(), env.ignore_fresh_unbacked_symbols():
+            constrain_range(symbol := env.create_unbacked_symint(), min=2)
+            values = make(symbol)
+        with unobserved():
+            for i, value in enumerate(values):
+                item = self.graph.call_function(operator.getitem, (node, i))
+                item.meta["val"] = value
+                track_tensor(value, fx.Proxy(item, self._tracer), constant=None, tracer=self._tracer)
+        return values
 
     @contextmanager
     def keeping_sources(self, tensors: Sequence[Tensor]) -> Iterator[None]:

@@ -35,6 +35,9 @@ class Microbatches(Generic[T]):
             raise PlaitError("Microbatches needs at least one part, or an example of one as `like`.")
         self.like = self.items[0] if self.items else like
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Microbatches has no {name!r}. Give it to value_and_grad, or loop over its parts.")
+
     def __len__(self) -> int:
         return len(self.items)
 

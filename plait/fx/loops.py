@@ -13,6 +13,7 @@ from plait import tree
 from plait.errors import PlaitError
 from plait.fx.graph import Region
 from plait.fx.scope import Like, enter, leave, staging
+from plait.torch_private import unobserved
 
 T = TypeVar("T")
 
@@ -114,8 +115,9 @@ def map_leaves(f: Callable[..., Tensor], first: T, *others: Any) -> T:
     out: dict[int, Tensor] = {}
     for indices in _staged_groups(rows):
         columns, y = _stage_leaves(f, [rows[i] for i in indices])
-        region = partial(Map, trips=len(indices), shapes=str([tuple(x.shape) for x in columns[0]]))
-        likes = [Like(tuple(x.shape), None, y.dtype, y.device) for x in columns[0]]
+        kind = Like.of(y)._replace(stride=None)
+        likes = [kind._replace(shape=Like.of(x).shape) for x in columns[0]]
+        region = partial(Map, trips=len(indices), shapes=str([like.shape for like in likes]))
         out |= zip(indices, leave(region, [y], ([], columns), [likes])[0], strict=True)
     return tree.refill(
         first, (out[i] if i in out else _flat(f, row).reshape(row[0].shape) for i, row in enumerate(rows))
@@ -136,8 +138,9 @@ def sum_leaves(f: Callable[..., Tensor], first: Any, *others: Any) -> Tensor:
 def _rows(*trees: Any) -> list[tuple[Tensor, ...]]:
     rows: list[tuple[Tensor, ...]] = []
     tree.map(lambda *row: rows.append(row), *trees)
-    if any(x.shape != row[0].shape for row in rows for x in row):
-        raise PlaitError("The trees' matching leaves differ in shape.")
+    with unobserved():
+        if any(x.shape != row[0].shape for row in rows for x in row):
+            raise PlaitError("The trees' matching leaves differ in shape.")
     return rows
 
 
@@ -148,9 +151,10 @@ def _flat(f: Callable[..., Tensor], row: tuple[Tensor, ...]) -> Tensor:
 def _staged_groups(rows: list[tuple[Tensor, ...]]) -> list[list[int]]:
     """The rows that can share one compiled body. PyTorch would compile again for a length of 0 or 1."""
     groups: dict[Any, list[int]] = {}
-    for i, row in enumerate(rows if staging() else []):
-        if row[0].numel() > 1:
-            groups.setdefault(tuple((x.dtype, x.device) for x in row), []).append(i)
+    with unobserved():
+        for i, row in enumerate(rows if staging() else []):
+            if row[0].numel() > 1:
+                groups.setdefault(tuple((x.dtype, x.device) for x in row), []).append(i)
     return list(groups.values())
 
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from plait import tree
 from plait.errors import PlaitError
-from plait.fx.scope import MARKER, Like
+from plait.fx.scope import Like
 from plait.torch_private import (
     Recording,
     autocast_active,
@@ -56,7 +56,7 @@ class Observer(TorchFunctionMode):
         for node in itertools.takewhile(lambda node: node is not last, reversed(nodes)):
             # Only a trace below autograd holds the `detach` nodes of its bookkeeping.
             node.meta["stops_gradient"] = stops or (self.whole_ops and node.target is DETACH)
-        if not self.whole_ops and getattr(func, "namespace", None) == "plait" and func is not MARKER:
+        if not self.whole_ops and getattr(func, "namespace", None) == "plait":
             next(iter(reversed(nodes))).meta["ends_reference"] = func
         return out
 

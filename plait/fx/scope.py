@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx.graph import Region, between, extract, pick, results
-from plait.torch_private import transforms_active
+from plait.torch_private import Recording, transforms_active, unobserved
 
 
 class Like(NamedTuple):
@@ -25,7 +25,8 @@ class Like(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "Like":
-        return Like(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
+        with unobserved():
+            return Like(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
 
     def empty(self, length: Any = None) -> Tensor:
         shape = (length,) if self.shape is None else self.shape
@@ -46,19 +47,8 @@ class _Marker:
 _markers: ContextVar[list[_Marker] | None] = ContextVar("markers", default=None)
 
 
-@torch.library.custom_op("plait::marker", mutates_args=())
-def _marker(index: int, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+def marker(index: int, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
     raise AssertionError("markers exist only in traces")
-
-
-@_marker.register_fake
-def _(index: int, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
-    likes = (_markers.get() or [])[index].likes
-    length = torch.library.get_ctx().new_dynamic_size(min=2) if any(like.shape is None for like in likes) else None
-    return [like.empty(length) for like in likes]
-
-
-MARKER = torch.ops.plait.marker.default
 
 
 def tracing() -> bool:
@@ -82,16 +72,15 @@ def leave(region: Callable[[fx.Graph], Region], returned: list[Tensor], operands
     """
     likes, structure = tree.flatten(results, is_leaf=lambda x: isinstance(x, Like))
     leaves, arguments = tree.flatten(operands)
-    marker = _Marker(likes, [], region, arguments, tree.unflatten(range(len(likes)), structure))
-    return tree.unflatten(_mark(marker, returned, leaves), structure)
+    mark = _Marker(likes, [], region, arguments, tree.unflatten(range(len(likes)), structure))
+    return tree.unflatten(_mark(mark, returned, leaves), structure)
 
 
-def _mark(marker: _Marker, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+def _mark(mark: _Marker, returned: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
     markers = _markers.get()
     assert markers is not None
-    markers.append(marker)
-    with torch.enable_grad():  # under `no_grad` it is the body's own nodes that stop gradients
-        return _marker(len(markers) - 1, returned, operands)
+    markers.append(mark)
+    return Recording().emit(marker, len(markers) - 1, [returned, operands], lambda n: [x.empty(n) for x in mark.likes])
 
 
 @contextmanager
@@ -108,11 +97,11 @@ def scopes() -> Iterator[Callable[[fx.Graph], None]]:
 def _outline(graph: fx.Graph, markers: list[_Marker]) -> None:
     starts: list[tuple[fx.Node, list[str]]] = []
     columns: dict[tuple[fx.Node, ...], fx.Node] = {}
-    for end in [node for node in graph.nodes if node.target is MARKER]:
+    for end in [node for node in graph.nodes if node.target is marker]:
         index, returned, leaves = end.args
-        marker = markers[index]
-        if marker.region is None:
-            starts.append((end, marker.labels))
+        mark = markers[index]
+        if mark.region is None:
+            starts.append((end, mark.labels))
             continue
         start, labels = starts.pop()
         given = [item for _, item in sorted(results(start).items())]
@@ -130,9 +119,9 @@ def _outline(graph: fx.Graph, markers: list[_Marker]) -> None:
             return columns.get(tuple(items), items) if ours else items
 
         with graph.inserting_before(end):
-            operands = map(whole, tree.unflatten(list(leaves), marker.operands))
-            node = graph.call_function(marker.region(body), (*operands, captured))
-        _redirect(end, node, marker.results, columns)
+            operands = map(whole, tree.unflatten(list(leaves), mark.operands))
+            node = graph.call_function(mark.region(body), (*operands, captured))
+        _redirect(end, node, mark.results, columns)
         for dead in [end, *reversed(inside), start]:
             if dead.users:
                 raise PlaitError("A tensor made inside scan or value_and_grad is used outside it. Return it instead.")

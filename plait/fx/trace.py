@@ -14,7 +14,7 @@ from plait.fx.flow import mark_learned, settle_gradients
 from plait.fx.gradient import TracedMicrobatches
 from plait.fx.graph import inputs, prune
 from plait.fx.observer import Observer, UsesTransforms, user_line
-from plait.fx.scope import MARKER, Like, scopes
+from plait.fx.scope import Like, marker, scopes
 from plait.fx.signature import Call, Pattern, Signature, not_a_node
 from plait.torch_private import Symbols, data_dependence_errors, evaluate, expression, record
 
@@ -148,7 +148,7 @@ def _anchor_sizes(graph: fx.Graph) -> None:
                     (user.args, user.kwargs),
                     lambda n: getattr(size, "node", size) if n is node else n,  # noqa: B023
                 )
-        elif isinstance(value, Tensor) and node.target is not MARKER:
+        elif isinstance(value, Tensor) and node.target is not marker:
             for dim, size in enumerate(value.shape):
                 if isinstance(size, SymInt) and expression(size).is_Symbol and expression(size) not in anchors:
                     with graph.inserting_before(first_op if node.op == "placeholder" else node.next):

@@ -88,11 +88,14 @@ class Jitted:
             )
         log.info("Compiling %s", self.name, extra={"compiling": True})
         started = time.perf_counter()
-        traced, lowered = self._lower(call, self.target)
-        self.programs.append((traced, compile_graph(lowered.program.graph)))
-        result = _run(*self.programs[-1], call)
-        log.info("Compiled and ran %s in %.1f s", self.name, time.perf_counter() - started, extra={"compiling": False})
-        return result
+        try:
+            traced, lowered = self._lower(call, self.target)
+            self.programs.append((traced, compile_graph(lowered.program.graph)))
+            return _run(*self.programs[-1], call)
+        finally:
+            log.info(
+                "The first call of %s took %.1f s", self.name, time.perf_counter() - started, extra={"compiling": False}
+            )
 
     def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
         """The program for these arguments, which are neither run nor donated. `target` need not be this machine."""
