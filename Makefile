@@ -25,6 +25,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.depth
+	$(BIN)/python -m benchmarks.engines
 
 $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -46,6 +46,7 @@ def plait(workload: Workload, data: Path, out: Path, report: Report) -> None:
 
 
 def trl(workload: Workload, data: Path, out: Path, report: Report, compiled: bool = False) -> None:
+    sys.modules["vllm"] = None  # TRL would import it without using it, which would count against its memory
     import trl.trainer.utils
     from datasets import Dataset
     from transformers import TrainerCallback

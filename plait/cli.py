@@ -16,7 +16,7 @@ import typer
 
 from plait import run
 from plait.errors import PlaitError
-from plait.run.settings import Setting
+from plait.run.settings import EngineSettings, Setting
 from plait.run.signals import Stopped
 from plait.run.text import printable, summary
 
@@ -31,7 +31,7 @@ app = typer.Typer(
 Config = Annotated[Path | None, typer.Option(metavar="RUN.toml", help="Settings from a file. Options win over it.")]
 
 
-def _with_options(settings: type[run.EvalSettings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def _with_options(settings: type[EngineSettings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Put an option for each setting in the place of a command's `**options`. One that is not given is None."""
 
     def parameter(setting: Setting) -> inspect.Parameter:
@@ -83,6 +83,14 @@ def evaluate(
     with _exit_status(), redirect_stdout(sys.stderr):
         result = run.evaluate(run.EvalSettings.load(config, **_given(options)))
     print(json.dumps(result) if as_json else summary(result))
+
+
+@app.command()
+@_with_options(run.ServeSettings)
+def serve(*, config: Config = None, **options: Any) -> None:
+    """Serve rollouts from vLLM, for `plait train --engine URL`."""
+    with _exit_status():
+        run.serve(run.ServeSettings.load(config, **_given(options)))
 
 
 def main() -> None:

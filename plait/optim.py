@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from plait import tree
+from plait.errors import PlaitError
 from plait.fx import map_leaves, sum_leaves
 
 
@@ -45,8 +46,11 @@ def chain(*optimizers: Optimizer) -> Optimizer:
 
 
 def clip_by_global_norm(max_norm: float) -> Optimizer:
+    if not max_norm > 0:
+        raise PlaitError(f"The norm to clip to must be above 0, not {max_norm}.")
+
     def update(grads: Any, state: tuple[()], params: Any) -> tuple[Any, tuple[()]]:
-        scale = max_norm / global_norm(grads).clamp(min=max_norm)
+        scale = (max_norm / global_norm(grads)).clamp(max=1)
         return map_leaves(lambda g: g * scale, grads), state
 
     return Optimizer(lambda params: (), update)
@@ -59,7 +63,7 @@ def adamw(
 
     def init(params: Any) -> AdamState:
         device = tree.tensors(params)[0].device
-        rate, count = torch.tensor(learning_rate, device=device), torch.tensor(0, device=device)
+        rate, count = torch.tensor(float(learning_rate), device=device), torch.tensor(0, device=device)
         return AdamState(rate, count, tree.map(torch.zeros_like, params), tree.map(torch.zeros_like, params))
 
     def update(grads: Any, state: AdamState, params: Any) -> tuple[Any, AdamState]:

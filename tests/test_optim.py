@@ -24,6 +24,13 @@ def test_clipped_adamw_matches_torch():
         assert_close(state.params, params)
 
 
+def test_whole_numbers_and_infinity_are_fine_as_settings():
+    optimizer = optim.chain(optim.clip_by_global_norm(torch.inf), optim.adamw(1))
+    state = rl.State.create([torch.zeros(2)], optimizer)
+    state.optimizer[1].learning_rate.fill_(0.5)
+    assert_close(state.apply(optimizer, [torch.tensor([3.0, -4.0])]).params, [torch.tensor([-0.5, 0.5])])
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_tiny_rate_moves_a_weight_and_a_non_finite_gradient_moves_nothing(bad):
     optimizer = optim.adamw(1e-6)

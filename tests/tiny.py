@@ -28,6 +28,8 @@ VARIANTS = {
     "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 8, "use_sliding_window": False}),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    # Computing its KV takes longer than reading it from a disk, and vLLM's stock attention takes its heads.
+    "wide": ("qwen3", {"hidden_size": 384, "intermediate_size": 2048, "head_dim": 32, "num_key_value_heads": 1}),
 }
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{{ eos_token }}{% endfor %}"
@@ -44,7 +46,7 @@ def build(name, **overrides):
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for key, tensor in model.named_parameters():
-            tensor.normal_(1.0 if "norm" in key else 0.0, 0.15, generator=generator)
+            tensor.normal_(1.0 if "norm" in key else 0.0, model.config.hidden_size**-0.5, generator=generator)
     return model.eval()
 
 

@@ -1,6 +1,6 @@
 """Pure forward functions, and Hugging Face checkpoints in and out."""
 
-from plait.models.checkpoint import check_params, describe, load, load_params, save, weight_files
+from plait.models.checkpoint import check_params, describe, load, load_params, paired, save, weight_files
 from plait.models.config import Config
 from plait.models.decoder import Model, Sequences
 from plait.models.params import Params, specs
@@ -17,6 +17,7 @@ __all__ = [
     "describe",
     "load",
     "load_params",
+    "paired",
     "save",
     "specs",
     "weight_files",

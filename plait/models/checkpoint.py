@@ -60,7 +60,7 @@ def load_params(name: str | Path, config: Config, *, device: torch.device | str 
 
 def check_params(config: Config, params: Params[Tensor]) -> None:
     """Refuse parameters that are not this model's."""
-    for spec, leaf in _paired(config, params):
+    for spec, leaf in paired(config, params):
         if leaf.shape != spec.shape:
             raise PlaitError(f"{spec.name} has shape {list(leaf.shape)}, but the config needs {list(spec.shape)}.")
 
@@ -84,7 +84,7 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
     precision = str(params.embedding.dtype).removeprefix("torch.")
     config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), precision)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_torch_state_dict({spec.name: leaf.detach() for spec, leaf in _paired(model.config, params)}, folder)
+    save_torch_state_dict({spec.name: leaf.detach() for spec, leaf in paired(model.config, params)}, folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -95,7 +95,8 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(_json(folder / INDEX).get("weight_map", {}).values()))]
 
 
-def _paired(config: Config, params: Params[Tensor]) -> Iterator[tuple[Spec, Tensor]]:
+def paired(config: Config, params: Params[Tensor]) -> Iterator[tuple[Spec, Tensor]]:
+    """Each parameter with its spec."""
     (wanted, structure), (leaves, given) = tree.flatten(specs(config)), tree.flatten(params)
     if given != structure:
         raise PlaitError("These parameters belong to another model: their tree differs from the config's.")

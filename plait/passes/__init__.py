@@ -10,12 +10,24 @@ from plait.passes.canonical import canonicalize
 from plait.passes.head import fuse_head
 from plait.passes.maps import fuse_maps
 from plait.passes.selection import select_kernels
+from plait.passes.vendor import use_vendor_kernels
 
-__all__ = ["canonicalize", "default", "fuse_head", "fuse_maps", "fuse_rope_attention", "jit", "select_kernels"]
+__all__ = [
+    "canonicalize",
+    "default",
+    "fuse_head",
+    "fuse_maps",
+    "fuse_rope_attention",
+    "jit",
+    "select_kernels",
+    "use_vendor_kernels",
+]
 
 
-def default(strict: bool = False) -> tuple[fx.Pass, ...]:
-    return canonicalize, fuse_rope_attention, fuse_head, fuse_maps, partial(select_kernels, strict=strict)
+def default(strict: bool = False, exact: bool = True) -> tuple[fx.Pass, ...]:
+    """`strict` refuses an op without a kernel. Without `exact`, the vendor's kernels run where they are faster."""
+    vendor = () if exact else (use_vendor_kernels,)
+    return canonicalize, fuse_rope_attention, fuse_head, fuse_maps, *vendor, partial(select_kernels, strict=strict)
 
 
 def jit(f: Callable[..., Any] | None = None, *, pipeline: Sequence[fx.Pass] | None = None, **options: Any) -> Any:

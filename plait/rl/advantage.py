@@ -13,7 +13,11 @@ def advantages(rewards: Iterable[Iterable[float | None]]) -> list[list[float]]:
     None or NaN means unscored: such a completion stays out of the mean and the deviation, and gets 0.
     A group whose scores are all equal gets exactly 0.
     """
-    return [_normalize([math.nan if reward is None else float(reward) for reward in group]) for group in rewards]
+    try:
+        groups = [[math.nan if reward is None else float(reward) for reward in group] for group in rewards]
+    except (TypeError, ValueError):
+        raise PlaitError("advantages takes a list of numbers for each group.") from None
+    return [_normalize(group) for group in groups]
 
 
 def _normalize(group: list[float]) -> list[float]:

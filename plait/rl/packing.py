@@ -19,9 +19,10 @@ TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
 
 @tree.node
 class Batch(Sequences):
-    """A micro-batch. Its targets are the sampled tokens, and the next three fields have an entry for each."""
+    """A micro-batch. Its targets are the sampled tokens, and the next four fields have an entry for each."""
 
     sampled: Tensor  # the log-probability with which the token was drawn
+    exact: Tensor  # whether the engine that drew it computes the trainer's bits
     advantages: Tensor
     lengths: Tensor  # of the token's completion; 0 marks padding
     total_tokens: Tensor  # scalar: completion tokens in the whole step, computed or not
@@ -59,6 +60,8 @@ def pack(
     """
     if [len(group.completions) for group in groups] != [len(row) for row in advantages]:
         raise PlaitError("pack needs one advantage for each completion of each group.")
+    if not all(group.prompt and 0 < len(c.ids) == len(c.logprobs) for group in groups for c in group.completions):
+        raise PlaitError("A prompt or a completion is empty, or lacks a log-probability for each of its tokens.")
     device = torch.device(device or default_device())
     budget = token_budget or TOKEN_BUDGET[device.type]
     pieces = [
@@ -108,7 +111,7 @@ def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> B
     positions: list[int] = []
     segments: list[tuple[int, int, int]] = []
     prefixes: list[int] = []
-    targets: list[tuple[int, int, float, float, float, int]] = []
+    targets: list[tuple[int, int, float, bool, float, float, int]] = []
 
     def append(ids: Sequence[int], offset: int, prefix: int) -> range:
         start = len(tokens)
@@ -122,7 +125,7 @@ def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> B
         prompt = append(group.prompt, 0, len(tokens))
         for completion, advantage in members:
             rows = [prompt[-1], *append(completion.ids[:-1], len(prompt), prompt[0])]  # the last predicts nothing
-            constants = group.sampling.scoring_temperature, advantage, len(completion.ids)
+            constants = group.exact, group.sampling.scoring_temperature, advantage, len(completion.ids)
             targets += [(*each, *constants) for each in zip(rows, completion.ids, completion.logprobs, strict=True)]
 
     def padded(values: list, filler: object) -> list:
@@ -133,8 +136,8 @@ def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> B
         torch.tensor(padded(segments, (len(tokens), 0, 0)), dtype=torch.int32),
         torch.tensor(padded(prefixes, 0), dtype=torch.int32),
     )
-    columns = map(torch.tensor, zip(*padded(targets, (0, 0, 0.0, 1.0, 0.0, 0)), strict=True))
-    sources, ids, sampled, temperature, advantages, lengths = columns
+    columns = map(torch.tensor, zip(*padded(targets, (0, 0, 0.0, True, 1.0, 0.0, 0)), strict=True))
+    sources, ids, sampled, exact, temperature, advantages, lengths = columns
     return Batch(
         tokens=torch.tensor(padded(tokens, 0)),
         layout=layout,
@@ -142,6 +145,7 @@ def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> B
         targets=ids,
         temperature=temperature.float(),
         sampled=sampled,
+        exact=exact,
         advantages=advantages,
         lengths=lengths,
         total_tokens=torch.tensor(total_tokens),

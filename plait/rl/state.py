@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plait import ops, optim, tree
+from plait.errors import PlaitError
 from plait.fx import map_leaves
 
 
@@ -17,6 +18,8 @@ class State:
     @staticmethod
     def create(params: Any, optimizer: optim.Optimizer) -> "State":
         """A state with its own copy of `params`, which therefore stay valid when the state is donated."""
+        if not all(leaf.is_floating_point() for leaf in tree.tensors(params)):
+            raise PlaitError("Parameters must be floating-point tensors.")
         masters = tree.map(lambda p: ops.widen(p.detach()).clone(memory_format=torch.contiguous_format), params)
         return State(masters, optimizer.init(masters))
 

@@ -24,13 +24,22 @@ class Objective:
     kind: str = "dapo"
     epsilon: float = 0.2
     beta: float = 0.0
+    importance_cap: float = 3.0
 
     def __call__(
         self, params: Params[Tensor], batch: Batch, reference: Params[Tensor] | None = None
     ) -> tuple[Tensor, Metrics]:
         anchor = self.model.logprobs(reference, batch) if self.beta and reference is not None else None
         logprobs, entropy = self.model.score(params, batch)
-        loss = grpo_loss(logprobs, batch, kind=self.kind, epsilon=self.epsilon, beta=self.beta, reference=anchor)
+        loss = grpo_loss(
+            logprobs,
+            batch,
+            kind=self.kind,
+            epsilon=self.epsilon,
+            beta=self.beta,
+            reference=anchor,
+            importance_cap=self.importance_cap,
+        )
 
         logprobs, entropy = logprobs.detach(), entropy.detach()
         metrics = {

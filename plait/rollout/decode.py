@@ -1,6 +1,7 @@
-"""One pass of the sampler through the model: its input as tensors, and the pure function that takes it."""
+"""One pass of a sampler through the model: its input as tensors, and the pure function that takes it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +10,18 @@ from torch import Tensor
 from plait import ops, tree
 from plait.models import Model, Params
 from plait.ops import Cache, Paged
-from plait.rollout.scheduler import PAGE_SIZE, SPARE_PAGE, Work
+
+PAGE_SIZE = 16
+SPARE_PAGE = 0  # padding tokens are written here
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of a sequence, from position `offset` on."""
+
+    tokens: Sequence[int]
+    offset: int
+    pages: list[int]
+    draw: tuple[float, float] | None = None  # to sample after the last token: the temperature and the random number
 
 
 @tree.node
@@ -29,33 +41,34 @@ def decode(model: Model, params: Params[Tensor], cache: list[Cache], tick: Tick)
     return cache, tokens, logprobs.gather(-1, tokens[:, None])
 
 
-def make_tick(work: Work, bucket: Callable[[int], int] = lambda size: size) -> Tick:
-    """Lay `work` out on the CPU, with each axis padded to its `bucket`. Takes one random number from each sequence."""
+def make_tick(work: Sequence[Segment], bucket: Callable[[int], int] = lambda size: size) -> Tick:
+    """Lay `work` out on the CPU, with each axis padded to its `bucket`."""
 
     def padded(size: int) -> int:
         return bucket(max(size, Tick.MIN_SIZE))
 
-    count = padded(sum(len(segment.tokens) for segment in work.segments))
+    count = padded(sum(len(segment.tokens) for segment in work))
     tokens, positions = np.zeros((2, count), np.int64)
     slots = SPARE_PAGE * PAGE_SIZE + np.arange(count) % PAGE_SIZE
-    segments = np.zeros((padded(len(work.segments)), 3), np.int32)
-    pages = np.full((len(segments), padded(max(len(s.pages) for s in work.segments))), SPARE_PAGE, np.int32)
-    start = 0
-    for i, segment in enumerate(work.segments):
+    segments = np.zeros((padded(len(work)), 3), np.int32)
+    pages = np.full((len(segments), padded(max(len(segment.pages) for segment in work))), SPARE_PAGE, np.int32)
+    draws, start = [], 0
+    for i, segment in enumerate(work):
         span, places = slice(start, start + len(segment.tokens)), segment.offset + np.arange(len(segment.tokens))
         segments[i] = start, len(segment.tokens), segment.offset
         pages[i, : len(segment.pages)] = segment.pages
         tokens[span], positions[span] = segment.tokens, places
         slots[span] = pages[i, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
         start = span.stop
-    segments[len(work.segments) :, 0] = start
+        if segment.draw:
+            draws.append((start - 1, *segment.draw))
+    segments[len(work) :, 0] = start
 
-    rows = np.arange(padded(len(work.decoding)))
-    temperature, uniform = np.ones(len(rows), np.float32), np.full(len(rows), -1.0)
-    for i, run in enumerate(work.decoding):
-        temperature[i] = run.request.sampling.scoring_temperature
-        if run.request.sampling.temperature:
-            uniform[i] = run.random.random()
-
-    layout = Paged(*map(torch.tensor, (positions, segments, pages, slots)))
-    return Tick(torch.tensor(tokens), layout, *map(torch.tensor, (rows, temperature, uniform)))
+    rows, temperature, uniform = zip(*draws, *[(0, 1.0, -1.0)] * (padded(len(draws)) - len(draws)), strict=True)
+    return Tick(
+        torch.tensor(tokens),
+        Paged(*map(torch.tensor, (positions, segments, pages, slots))),
+        torch.tensor(rows),
+        torch.tensor(temperature, dtype=torch.float32),
+        torch.tensor(uniform, dtype=torch.float64),
+    )

@@ -1,14 +1,19 @@
 """What a rollout engine is asked, and what it answers. Only token ids travel."""
 
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import astuple, dataclass
+from numbers import Integral
+from typing import Literal, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from plait.errors import PlaitError
-from plait.models import Params
+from plait.models import Config, Params
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -20,15 +25,34 @@ class Sampling:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_new_tokens < 1:
-            raise PlaitError(f"max_new_tokens must be at least 1, not {self.max_new_tokens}.")
-        if not 0 <= self.temperature < math.inf:
-            raise PlaitError(f"temperature must be 0 or a positive number, not {self.temperature}.")
+        if not isinstance(self.max_new_tokens, Integral) or self.max_new_tokens < 1:
+            raise PlaitError(f"max_new_tokens must be a whole number of at least 1, not {self.max_new_tokens}.")
+        if self.temperature != 0 and not 1e-6 <= self.temperature <= 1e6:
+            raise PlaitError(f"temperature must be 0, or from 1e-6 to 1e6, not {self.temperature}.")
 
     @property
     def scoring_temperature(self) -> float:
         """The temperature of the reported log-probabilities: greedy tokens are scored at 1."""
         return self.temperature or 1.0
+
+    def draws(self, seed: Sequence[int]) -> list[tuple[float, float]]:
+        """For each token of a completion, the temperature and the random number that `ops.sample` gets."""
+        count = self.max_new_tokens
+        uniforms = np.random.default_rng(seed).random(count).tolist() if self.temperature else [-1.0] * count
+        return [(self.scoring_temperature, uniform) for uniform in uniforms]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much an engine takes on. None of these changes a sample."""
+
+    cache_tokens: int | None = None  # by default, a share of the device's memory
+    max_running: int = 256  # sequences at a time
+    prefill_tokens: int = 2048  # prompt tokens in one pass
+
+    def __post_init__(self) -> None:
+        if any(limit is not None and limit < 1 for limit in astuple(self)):
+            raise PlaitError("cache_tokens, max_running and prefill_tokens must be at least 1.")
 
 
 @dataclass(frozen=True)
@@ -37,6 +61,17 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     seed: tuple[int, ...]  # with the weights and the prompt, it alone decides the completion
+
+    def check(self, config: Config) -> None:
+        length, new = len(self.prompt), self.sampling.max_new_tokens
+        if not length or min(self.prompt) < 0 or max(self.prompt) >= config.vocabulary:
+            raise PlaitError(f"A prompt must be one or more token ids from 0 to {config.vocabulary - 1}.")
+        if length + new > config.context:
+            raise PlaitError(
+                f"A prompt of {length} tokens and {new} new ones are more than the model's context of {config.context}."
+            )
+        if min(self.seed, default=-1) < 0:
+            raise PlaitError(f"A key or seed cannot be negative or empty: {self.seed}.")
 
 
 @dataclass(frozen=True)
@@ -52,9 +87,13 @@ class Group:
     prompt: tuple[int, ...]
     completions: list[Completion]
     sampling: Sampling
+    exact: bool = True  # as the engine is
 
 
 class Engine(Protocol):
+    name: str
+    exact: bool = True  # whether its log-probabilities are the trainer's, bit for bit
+
     def load(self, params: Params[Tensor]) -> None:
         """Take new weights under the next version, and forget all that the old ones computed."""
 
@@ -66,6 +105,10 @@ class Engine(Protocol):
 
     def release(self) -> None:
         """Give the memory back until the next `load`. Unfinished requests are dropped."""
+
+    def close(self) -> None:
+        """Stop for good."""
+        self.release()
 
     def sample(
         self,
@@ -88,14 +131,28 @@ class Engine(Protocol):
                     self.submit(Request((slot, i), prompt, sampling, (*keys, slot, i)))
             while len(done) < len(ids) * n:
                 for request_id, completion in self.poll().items():
+                    if not all(map(math.isfinite, completion.logprobs)):
+                        raise PlaitError(
+                            "The model's output is not finite. Its weights may hold NaN, or have diverged."
+                        )
                     done[request_id] = completion
                     on_completion(completion)
         finally:
             self.release()
-        return [Group(prompt, [done[slot, i] for i in range(n)], sampling) for slot, prompt in enumerate(ids)]
+        return [
+            Group(prompt, [done[slot, i] for i in range(n)], sampling, self.exact) for slot, prompt in enumerate(ids)
+        ]
+
+
+def loaded(state: T | None) -> T:
+    """What an engine holds between `load` and `release`."""
+    if state is None:
+        raise PlaitError("The engine has no weights. Call load(params) first.")
+    return state
 
 
 def _token_ids(prompt: Sequence[int]) -> tuple[int, ...]:
-    if isinstance(prompt, str) or any(isinstance(token, str | dict) for token in prompt):
-        raise PlaitError("An engine takes token ids, not text. Encode prompts with models.Tokenizer.encode.")
-    return tuple(map(int, prompt))
+    try:
+        return tuple(map(operator.index, prompt))
+    except TypeError:
+        raise PlaitError("Each prompt must be a list of token ids, not text. See models.Tokenizer.encode.") from None

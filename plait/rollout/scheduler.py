@@ -9,13 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from plait.errors import PlaitError
+from plait.rollout.decode import PAGE_SIZE, SPARE_PAGE, Segment
 from plait.rollout.protocol import Request
-
-PAGE_SIZE = 16
-SPARE_PAGE = 0  # padding tokens are written here
 
 
 @dataclass
@@ -30,15 +26,9 @@ class Running:
     request: Request
     prefix: Prefix
     own_pages: list[int]
-    random: np.random.Generator
+    draws: list[tuple[float, float]]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-
-
-class Segment(NamedTuple):
-    tokens: tuple[int, ...]
-    offset: int
-    pages: list[int]
 
 
 class Work(NamedTuple):
@@ -74,7 +64,7 @@ class Scheduler:
                 work.copies.append((run.prefix.pages[whole], run.own_pages[0]))
             token = (run.ids or run.request.prompt)[-1]
             pages = run.prefix.pages[:whole] + run.own_pages
-            work.segments.append(Segment((token,), run.prefix.filled + len(run.ids), pages))
+            work.segments.append(Segment((token,), run.prefix.filled + len(run.ids), pages, run.draws[len(run.ids)]))
 
         budget = self.prefill_tokens
         for prefix in self.prefixes.values():
@@ -103,8 +93,8 @@ class Scheduler:
                 return
             if not stored:
                 self.prefixes[request.prompt] = Prefix(request.prompt[:-1], self._take(shared))
-            random = np.random.default_rng(request.seed)
-            self.running.append(Running(self.waiting.popleft(), self.prefixes[request.prompt], self._take(own), random))
+            draws = request.sampling.draws(request.seed)
+            self.running.append(Running(self.waiting.popleft(), self.prefixes[request.prompt], self._take(own), draws))
 
     def _take(self, count: int) -> list[int]:
         return [self.free.pop() for _ in range(count)]

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from plait.run.settings import EvalSettings, Settings
+from plait.run.settings import EvalSettings, ServeSettings, Settings
 
 if TYPE_CHECKING:
-    from plait.run.commands import Outcome, evaluate, start, train
+    from plait.run.commands import Outcome, evaluate, serve, start, train
 
-__all__ = ["EvalSettings", "Outcome", "Settings", "evaluate", "start", "train"]
+__all__ = ["EvalSettings", "Outcome", "ServeSettings", "Settings", "evaluate", "serve", "start", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 """Training and evaluation from start to end. All that can be checked without a model is, before torch is imported."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from plait.run.data import Data, read_data
 from plait.run.display import Display
 from plait.run.folder import Folder
 from plait.run.rewards import Rewards
-from plait.run.settings import EvalSettings, Settings
+from plait.run.settings import EngineSettings, EvalSettings, ServeSettings, Settings
 from plait.run.signals import Signals
 from plait.run.text import summary
 
@@ -52,14 +52,11 @@ def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]
         held_out = _checked(settings.eval_data, rewards) if settings.eval_data else None
         with Folder(settings).hold() as folder:
             folder.check(data=data.fingerprint(), eval_data=held_out.fingerprint() if held_out else None)
-            sampler = _sampler(settings, rewards, display)
-            from plait.run.loop import Run
+            with _sampler(settings, rewards, display) as sampler:
+                from plait.run.loop import Run
 
-            run = Run(settings, data, held_out, sampler, folder, signals)
-            try:
-                yield run
-            finally:
-                run.close()
+                with closing(Run(settings, data, held_out, sampler, folder, signals)) as run:
+                    yield run
 
 
 def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str, Any]:
@@ -67,9 +64,18 @@ def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str
     display = Display(console or Console(stderr=True))
     with display, Signals(display.stop_soon), Rewards(settings, display.say) as rewards:
         data = _checked(settings.data, rewards)
-        sampler = _sampler(settings, rewards, display)
-        prompts = sampler.encode(data)
-        return sampler.evaluate(sampler.load_params(), prompts, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0))
+        with _sampler(settings, rewards, display) as sampler:
+            prompts, state = sampler.encode(data), SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
+            return sampler.evaluate(sampler.load_params(), prompts, state)
+
+
+def serve(settings: ServeSettings, console: Console | None = None) -> None:
+    """Run a rollout server until Ctrl-C or SIGTERM."""
+    with Display(console) as display, Signals(display.stop_soon):
+        _announce(settings, display)
+        from plait.run import server
+
+        server.serve(settings, display)
 
 
 def _checked(path: Path, rewards: Rewards) -> Data:
@@ -78,10 +84,17 @@ def _checked(path: Path, rewards: Rewards) -> Data:
     return data
 
 
-def _sampler(settings: EvalSettings, rewards: Rewards, display: Display) -> "Sampler":
+def _announce(settings: EngineSettings, display: Display) -> None:
     if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).is_dir():
         raise PlaitError(f"Cannot find the model's folder {settings.model}.")
     display.say(f"Loading {settings.model}")
+
+
+@contextmanager
+def _sampler(settings: EvalSettings, rewards: Rewards, display: Display) -> Iterator["Sampler"]:
+    _announce(settings, display)
     from plait.run.sampler import Sampler
 
-    return Sampler(settings, rewards, display)
+    sampler = Sampler(settings, rewards, display)
+    with closing(sampler.engine):
+        yield sampler

@@ -22,7 +22,7 @@ COMPILING = "Compiling. This takes a while the first time; the result is kept on
 
 
 class Display(logging.Handler):
-    """While it is open it also listens to plait's loggers, for warnings and for the compiler's announcements."""
+    """While it is open it also shows what plait's loggers say."""
 
     def __init__(self, console: Console | None = None) -> None:
         super().__init__()
@@ -37,16 +37,16 @@ class Display(logging.Handler):
         self._live = Live(console=self.console, get_renderable=self._render, transient=True, refresh_per_second=4)
 
     def __enter__(self) -> Self:
-        compiler = logging.getLogger("plait.fx")
-        self._level = compiler.level
-        compiler.setLevel(min(compiler.getEffectiveLevel(), logging.INFO))
-        logging.getLogger("plait").addHandler(self)
+        log = logging.getLogger("plait")
+        self._level = log.level
+        log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+        log.addHandler(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
         logging.getLogger("plait").removeHandler(self)
-        logging.getLogger("plait.fx").setLevel(self._level)
+        logging.getLogger("plait").setLevel(self._level)
 
     def emit(self, record: logging.LogRecord) -> None:
         if (compiling := getattr(record, "compiling", None)) is not None:
@@ -54,8 +54,8 @@ class Display(logging.Handler):
             if not self._announced and not self._live.is_started:
                 self.say(COMPILING)
             self._compiled = self._announced = True
-        elif record.levelno >= logging.WARNING:
-            self.say(f"Warning: {record.getMessage()}")
+        else:
+            self.say("Warning: " * (record.levelno >= logging.WARNING) + record.getMessage())
 
     def say(self, text: str) -> None:
         self.console.print(Text(printable(text), "yellow" if text.startswith("Warning:") else ""), soft_wrap=True)
@@ -85,7 +85,8 @@ class Display(logging.Handler):
             f"reward {number(metrics['reward']):>6}",
             f"grad {number(metrics['grad_norm']):>6}",
             f"length {metrics['completions/mean_length']:5.1f}",
-            f"mismatch {metrics['logprob_mismatch']}",
+            f"mismatch {metrics['logprob_mismatch']}"
+            + f" (gap {metrics['logprob_gap'] or 0:.1g})" * bool(metrics["logprob_mismatch"]),
         ]
         rest = [f"{metrics['time/step']:.1f}s"] if self._live.is_started else [self._speed(), self._left()]
         self.say("  ".join(parts + rest).rstrip())

@@ -134,6 +134,8 @@ class Folder:
         values |= {name: str(value.absolute()) for name, value in values.items() if isinstance(value, Path)}
         if Path(values["model"]).is_dir():
             values["model"] = str(Path(values["model"]).absolute())
+        if folders := values.get("kv_folder"):
+            values["kv_folder"] = [str(Path(folder).expanduser().absolute()) for folder in folders]
         rewards = map(parse_reward, values["reward"])
         values["reward"] = [str(reward._replace(file=reward.file and reward.file.absolute())) for reward in rewards]
         return tomli_w.dumps(values)

@@ -6,7 +6,7 @@ from typing import Any
 
 from plait import models, optim, rl, rollout
 from plait.errors import PlaitError
-from plait.run import checkpoints, files, records
+from plait.run import checkpoints, engines, files, records
 from plait.run.data import Data, rows_of_step
 from plait.run.folder import EVALS, METRICS, SAMPLES, Folder, finite
 from plait.run.sampler import Sampler
@@ -37,14 +37,18 @@ class Run:
         self.state = rl.State.create(params, optimizer)
         self.reference = model.cast(params) if settings.beta else None
         del params
-        objective = rl.Objective(model, kind=settings.loss, beta=settings.beta)
-        self.update = sampler.jit(rl.grpo_step(objective, optimizer), donate="state")
+        objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
+        self.update = engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
 
         self.done = self._saved = folder.last_saved()
         if self.done:
             checkpoints.restore(self.state, folder.checkpoint(self.done))
             self.display.say(f"Continuing from step {self.done}.")
         self.display.step, self.display.steps = self.done, settings.steps
+        with self.display.phase("checking the engine"):
+            engines.check_agreement(
+                sampler.engine, model, self.state.params, self.prompts.ids[0], settings.max_new_tokens
+            )
         self.evaluations = {step: each for step, each in folder.evaluations().items() if step <= self.done}
         self._saved_at, self._flat_steps = time.monotonic(), 0
         self._begun = False
@@ -174,7 +178,7 @@ class Run:
             self.display.say(
                 f"Warning: the gradient of step {self.done} is not finite, so the weights stay as they were."
             )
-        if metrics["logprob_mismatch"]:
+        if metrics["logprob_mismatch"] and self.sampler.engine.exact:
             once("mismatch", _mismatch(metrics))
         self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
         if self._flat_steps == PATIENCE:

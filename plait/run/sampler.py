@@ -1,6 +1,5 @@
 """From rows of data to scored completions, for training and for evaluation."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -8,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from plait import models, passes, rollout
+from plait import models, rollout
 from plait.errors import PlaitError
+from plait.run import engines
 from plait.run.data import Data
 from plait.run.display import Display
 from plait.run.rewards import Rewards, Scores, mean
@@ -31,8 +31,8 @@ class Sampler:
         self.settings, self.rewards, self.display = settings, rewards, display
         self.model = models.describe(settings.model)
         self.tokenizer = models.Tokenizer(self.model.folder)
-        self.jit = functools.partial(passes.jit, pipeline=passes.default(strict=settings.strict))
-        self.engine = rollout.engine(self.model, settings.engine, jit=self.jit, cache_tokens=settings.cache_tokens)
+        self.engine = engines.engine(settings, self.model, settings.engine, timeout=settings.engine_timeout)
+        display.say(f"Sampling with {self.engine.name}")
 
     def load_params(self) -> models.Params[Tensor]:
         return models.load_params(self.settings.model, self.model.config)

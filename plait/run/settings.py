@@ -16,6 +16,7 @@ from typing import Any, Self, get_args, get_origin
 from plait.errors import PlaitError
 from plait.run.files import read_text
 
+URL = "URL"  # among a setting's choices, it stands for any
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path", list: "text"}
 TRL_NAMES = {
     "learning_rate": "lr",
@@ -39,6 +40,7 @@ class Setting:
     metavar: str | None = None
     least: float | None = None
     above: float | None = None
+    most: float | None = None
     choices: tuple[str, ...] = ()
     unset: str = "none"  # what a default of None stands for
     may_change: bool = False  # when a run is continued
@@ -76,11 +78,15 @@ class Setting:
         require(isinstance(value, accepted) and isinstance(value, bool) == (self.kind is bool), KINDS[self.kind])
         if isinstance(value, str):
             require(bool(value) and "\0" not in value, KINDS[self.kind])
-            require(not self.choices or value in self.choices, " or ".join(self.choices), suggest(value, self.choices))
+            chosen = (
+                URL if value.lower().startswith(("http://", "https://")) else value.lower() if value == URL else value
+            )
+            require(not self.choices or chosen in self.choices, " or ".join(self.choices), suggest(value, self.choices))
             return Path(os.path.expanduser(value)) if self.kind is Path else value  # noqa: PTH111 (Path's can raise)
         require(-math.inf < value < math.inf, "finite")
         require(self.least is None or value >= self.least, f"at least {self.least}")
         require(self.above is None or value > self.above, f"above {self.above}")
+        require(self.most is None or value <= self.most, f"at most {self.most}")
         return self.kind(value)
 
 
@@ -89,27 +95,36 @@ def _setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings:
-    """What `plait eval` takes."""
+class EngineSettings:
+    """What every command takes that starts an engine."""
 
     model: str = _setting("A Hugging Face id, or a folder with a checkpoint.", metavar="ID_OR_DIR")
-    data: Path = _setting("The prompts, as JSON Lines.")
-    reward: list[str] = _setting("exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD")
-    prompt_field: str = _setting("The column that holds the prompt.", "prompt", metavar="NAME")
-    answer_field: str = _setting("The column that holds the right answer.", "answer", metavar="NAME")
-    max_new_tokens: int = _setting("The most tokens in a completion.", 512, least=1)
-    reward_timeout: float = _setting(
-        "The limit on one call of a reward.", 300.0, metavar="SECONDS", above=0, may_change=True
+    numerics: str = _setting(
+        "Bit for bit, or the vendor's kernels and vLLM's stock model.", "exact", choices=("exact", "native")
     )
-    engine: str = _setting("The sampler.", "auto", choices=("auto", "embedded"), may_change=True)
+    strict: bool = _setting("Make a log-probability mismatch or a kernel fallback an error.", False, may_change=True)
     cache_tokens: int | None = _setting(
         "The size of the sampler's KV cache.", None, unset="by memory", least=1, may_change=True
     )
-    strict: bool = _setting("Make a log-probability mismatch or a kernel fallback an error.", False, may_change=True)
+    kv_host_gib: float = _setting("Host memory into which vLLM's KV cache overflows.", 0.0, least=0, may_change=True)
+    kv_folder: list[str] | None = _setting(
+        "A folder into which that overflows. Repeat it for several drives.", None, metavar="DIR", may_change=True
+    )
+    kv_folder_gib: float = _setting("The most that all KV folders hold together.", 16.0, above=0, may_change=True)
+    kv_direct: bool = _setting("Reach the KV folders by GPUDirect Storage, past the host.", False, may_change=True)
+    weights_dir: Path | None = _setting(
+        "A folder shared by trainer and servers, for the weights.",
+        None,
+        metavar="DIR",
+        unset="over NIXL",
+        may_change=True,
+    )
 
     def __post_init__(self) -> None:
         for setting in self.declared():
             object.__setattr__(self, setting.name, setting.check(getattr(self, setting.name), setting.option))
+        if self.strict and self.numerics == "native":
+            raise PlaitError("--strict refuses the mismatch that --numerics native allows. Choose one of them.")
 
     @classmethod
     def declared(cls) -> list[Setting]:
@@ -121,11 +136,44 @@ class EvalSettings:
     def load(cls, config: str | Path | None = None, **overrides: Any) -> Self:
         """The settings in the TOML file `config`, with `overrides` on top."""
         names = {setting.name for setting in cls.declared()}
-        stored = _read_toml(Path(config)) if config else {}
+        stored = _read_toml(Path(config), cls) if config else {}
         values = {name: value for name, value in stored.items() if name in names} | overrides
         if missing := [s.option for s in cls.declared() if s.default is MISSING and s.name not in values]:
             raise PlaitError(f"Missing {', '.join(missing)}. Give each as an option, or in a --config file.")
         return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(EngineSettings):
+    """What `plait serve` takes."""
+
+    host: str = _setting("The address to listen on. Any but loopback needs PLAIT_TOKEN.", "127.0.0.1", metavar="HOST")
+    port: int = _setting("The port. 0 takes a free one.", 8000, least=0, most=65535)
+    role: str = _setting("Do all of a request, or one half.", "both", choices=("both", "prefill", "decode"))
+    kv_host_buffer: bool = _setting("Hand KV over through host memory, where NIXL cannot reach the GPUs.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(EngineSettings):
+    """What `plait eval` takes."""
+
+    data: Path = _setting("The prompts, as JSON Lines.")
+    reward: list[str] = _setting("exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD")
+    prompt_field: str = _setting("The column that holds the prompt.", "prompt", metavar="NAME")
+    answer_field: str = _setting("The column that holds the right answer.", "answer", metavar="NAME")
+    max_new_tokens: int = _setting("The most tokens in a completion.", 512, least=1)
+    reward_timeout: float = _setting(
+        "The limit on one call of a reward.", 300.0, metavar="SECONDS", above=0, may_change=True
+    )
+    engine: str = _setting(
+        "The sampler. Put commas between several servers.",
+        "auto",
+        choices=("auto", "embedded", "vllm", URL),
+        may_change=True,
+    )
+    engine_timeout: float = _setting(
+        "How long a server may show no progress.", 120.0, metavar="SECONDS", above=0, most=86400, may_change=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +190,7 @@ class Settings(EvalSettings):
     seed: int = _setting("Decides the data order and every sample.", 0, least=0)
     loss: str = _setting("Average over the step's tokens, or per completion first.", "dapo", choices=("dapo", "grpo"))
     beta: float = _setting("The weight of the KL penalty against the base model.", 0.0, least=0)
+    importance_cap: float = _setting("With --numerics native, the largest weight of a token.", 3.0, least=1)
     lr: float = _setting("AdamW's learning rate.", 1e-6, least=0)
     weight_decay: float = _setting("AdamW's weight decay.", 0.0, least=0)
     max_grad_norm: float = _setting("The norm to which the gradient is clipped.", 1.0, above=0)
@@ -159,15 +208,19 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def _kind(annotation: Any) -> type:
-    return get_args(annotation)[0] if isinstance(annotation, types.UnionType) else get_origin(annotation) or annotation
+    return (
+        _kind(get_args(annotation)[0])
+        if isinstance(annotation, types.UnionType)
+        else get_origin(annotation) or annotation
+    )
 
 
-def _read_toml(path: Path) -> Mapping[str, Any]:
+def _read_toml(path: Path, command: type[EngineSettings]) -> Mapping[str, Any]:
     try:
         values = tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise PlaitError(f"{path} is not valid TOML: {error}") from None
-    declared = {setting.name: setting for setting in Settings.declared()}
+    declared = {setting.name: setting for setting in Settings.declared() + command.declared()}
     for key, value in values.items():
         if key not in declared:
             hint = " Settings stand at the top of the file, in no [table]." if isinstance(value, dict) else ""

@@ -138,6 +138,16 @@ def test_every_op_gets_its_targets_kernel(checkpoint, target, expected):
     assert f"= {expected[0]}(" in lowered.diff("select_kernels")
 
 
+def test_native_numerics_give_a_gpus_matmuls_to_the_vendor(checkpoint):
+    f, *args = scoring(checkpoint, "qwen3")
+    native = passes.default(exact=False)
+    assert [
+        calls(lower(f, *args, pipeline=native, target=t).program).count("linear") for t in ("cpu", "cuda:sm_90")
+    ] == [0, 7]
+    program = lower(f, *args, pipeline=native[:-1], target="cuda:sm_90").program
+    assert_close(program.interpret()(*tree.tensors(args)), tree.tensors(f(*args)), rtol=1e-4, atol=1e-5)
+
+
 def test_an_op_without_a_kernel_is_never_silent():
     args = torch.randn(2, 4).double(), torch.randn(3, 4).double()
     with pytest.warns(UserWarning, match="linear has no kernel on cpu .*does not take float64"):

@@ -79,3 +79,15 @@ def test_nan_in_padding_and_huge_ratios_give_finite_gradients(kind):
     for x in (logprobs, batch.sampled, batch.advantages):
         x[0] = torch.nan
     assert_close(differentiate(batch, logprobs), clean, rtol=0, atol=0)
+
+
+def test_an_inexact_engine_is_corrected_by_a_truncated_weight_and_never_clipped():
+    # The trainer's probabilities are 1/2, 2 and 10 times the engine's. With advantage 1 and three tokens, an exact
+    # engine's last two would be clipped.
+    ratios, sampled = torch.tensor([0.5, 2.0, 10.0]), [-5.0] * 3
+    gradients = {}
+    for exact in (True, False):
+        group = rollout.Group((3,), [rollout.Completion([4, 5, 6], sampled, "length", 1)], rollout.Sampling(), exact)
+        (batch,) = rl.pack([group], [[1.0]], device="cpu")
+        gradients[exact] = torch.func.grad(rl.grpo_loss)(ratios.log() - 5, batch) * -3
+    assert_close(gradients, {True: torch.tensor([0.5, 0, 0]), False: torch.tensor([0.5, 2, 3])})

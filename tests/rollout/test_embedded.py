@@ -43,8 +43,7 @@ def test_a_sample_depends_on_its_key_and_not_on_the_schedule(loaded, monkeypatch
     together = drawn(engine.sample(params, PROMPTS, n=4, key=3, sampling=sampling))
     assert len({tuple(ids) for group in together for ids, _ in group}) == 16
     assert drawn(engine.sample(params, PROMPTS, n=4, key=4, sampling=sampling)) != together
-    monkeypatch.setattr(engine, "max_running", 3)
-    monkeypatch.setattr(engine, "prefill_tokens", 7)
+    monkeypatch.setattr(engine, "limits", rollout.Limits(max_running=3, prefill_tokens=7))
     assert drawn(engine.sample(params, PROMPTS[:3], n=2, key=3, sampling=sampling)) == [g[:2] for g in together[:3]]
 
 
@@ -74,6 +73,12 @@ def test_a_change_to_any_tensor_reaches_the_next_rollout(loaded):
         last = new
 
 
+def test_weights_that_hold_nan_are_named(loaded):
+    params = dataclasses.replace(loaded[1], norm=loaded[1].norm * torch.nan)
+    with pytest.raises(PlaitError, match="not finite"):
+        loaded[0].sample(params, PROMPTS, sampling=rollout.Sampling(2))
+
+
 def test_an_interrupted_rollout_leaves_nothing_behind(loaded):
     (engine, params), sampling = loaded, rollout.Sampling(20)
     expected = drawn(engine.sample(params, PROMPTS, n=2, sampling=sampling))
@@ -86,6 +91,7 @@ def test_an_interrupted_rollout_leaves_nothing_behind(loaded):
     ("prompt", "message"),
     [
         ("Hello", "token ids, not text"),
+        (3, "list of token ids"),
         ([], "one or more"),
         ([tiny.VOCABULARY], "from 0 to 299"),
         ([5] * 250, "context of 256"),

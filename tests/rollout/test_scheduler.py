@@ -6,9 +6,9 @@ import torch
 
 from plait import PlaitError, tree
 from plait.rollout import Request, Sampling
-from plait.rollout.decode import make_tick
+from plait.rollout.decode import PAGE_SIZE, make_tick
 from plait.rollout.graphs import bucket
-from plait.rollout.scheduler import PAGE_SIZE, Scheduler
+from plait.rollout.scheduler import Scheduler
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -28,7 +28,7 @@ def test_each_request_reads_its_own_history_and_each_prompt_is_computed_once(see
     while len(finished) < len(requests):
         work = scheduler.next()
         assert work.segments and len(work.decoding) <= most
-        tick = make_tick(work, rng.choice([bucket, int]))
+        tick = make_tick(work.segments, rng.choice([bucket, int]))
         assert all(min(leaf.shape) >= 2 for leaf in tree.tensors(tick))
         for source, destination in work.copies:
             cache[destination] = cache[source]

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from plait.errors import PlaitError
-from plait.run import EvalSettings, Settings
+from plait.run import EvalSettings, ServeSettings, Settings
 
 REQUIRED = {"model": "m", "data": "d.jsonl", "reward": "exact", "out": "o"}
 
@@ -56,6 +56,13 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, message):
 def test_python_callers_are_checked_too():
     with pytest.raises(PlaitError, match="--beta must be at least 0, not -1"):
         Settings(**REQUIRED, beta=-1)
+
+
+def test_the_manual_lists_a_servers_own_settings():
+    shared, manual = {s.name for s in Settings.declared()}, (Path(__file__).parents[2] / "docs/engines.md").read_text()
+    for s in (s for s in ServeSettings.declared() if s.name not in shared):
+        option = f"{s.option} {s.placeholder}".strip().replace("|", r"\|")
+        assert f"| `{option}` | {s.shown_default} | {s.help} |" in manual
 
 
 def test_the_manual_lists_every_setting_as_declared():

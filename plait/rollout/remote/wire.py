@@ -1,0 +1,34 @@
+"""What client and server agree on. Everything on the wire is JSON.
+
+The answer to a POST is a stream of lines: an empty one for each second in which the engine has made progress, then
+one with `result` or `error`.
+"""
+
+import dataclasses
+import os
+from typing import Any
+
+from plait.errors import PlaitError
+from plait.models import Model
+
+PROTOCOL = 1
+TOKEN_VARIABLE = "PLAIT_TOKEN"
+
+
+def token() -> str:
+    """It is no setting, so that it never lands in a run's config.toml or in a list of processes."""
+    value = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise PlaitError(f"{TOKEN_VARIABLE} must be printable ASCII.")
+    return value
+
+
+def identity(model: Model) -> dict[str, Any]:
+    """All that two sides must share, besides the weights, to compute the same thing."""
+    config = model.config
+    return dataclasses.asdict(config) | {
+        "frequencies": [f"{frequency:.4g}" for frequency in config.frequencies],  # `pow` differs between CPUs
+        "biased": sorted(config.biased),
+        "dtype": str(model.dtype),
+        "stop_tokens": sorted(model.stop_tokens),
+    }

@@ -1,0 +1,1 @@
+"""What joins vLLM to plait. Only `engine` and `environment` may be imported before vLLM is set up."""

@@ -1,0 +1,15 @@
+"""These tests run against vLLM itself. The embedded sampler is their reference, as it is tested against the trainer."""
+
+import pytest
+
+from plait import models, rollout
+
+
+@pytest.fixture(scope="session")
+def wide(checkpoint):
+    return models.load(checkpoint("wide"))
+
+
+@pytest.fixture(scope="session")
+def embedded(wide):
+    return rollout.engine(wide[0], "embedded")

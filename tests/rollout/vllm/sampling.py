@@ -1,0 +1,35 @@
+"""Rollouts to compare, and vLLM's own counters."""
+
+import torch
+from prometheus_client import generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from plait import rollout, tree
+
+PROMPTS = [list(range(start, start + length)) for start, length in [(20, 100), (30, 1), (40, 17), (50, 64), (60, 90)]]
+
+
+def drawn(engine, params, prompts=PROMPTS, n=4, sampling=rollout.Sampling(50, 0.8)):
+    groups = engine.sample(params, prompts, n=n, key=(1, 2), sampling=sampling)
+    return [[(each.ids, each.logprobs, each.finish_reason) for each in group.completions] for group in groups]
+
+
+def trained(params, seed=0):
+    torch.manual_seed(seed)
+    return tree.map(lambda leaf: leaf + 0.01 * torch.randn_like(leaf), params)
+
+
+def counter(name, text=None):
+    """From a server's /metrics, or else from this process."""
+    families = text_string_to_metric_families(text or generate_latest().decode())
+    values = [sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
+    assert values, f"vLLM has no counter {name}"
+    return sum(values)
+
+
+def finish(engine, prompt, sampling=rollout.Sampling(3, ignore_eos=True)):
+    """One request, on weights that stay loaded."""
+    engine.submit(rollout.Request("only", tuple(prompt), sampling, (0,)))
+    while not (done := engine.poll()):
+        pass
+    return done["only"].ids, done["only"].logprobs

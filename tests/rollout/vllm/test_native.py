@@ -1,0 +1,40 @@
+"""vLLM's stock CPU worker replaces parts of `torch` for its whole process, so it gets processes of its own."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import torch
+
+from plait import rollout
+from tests import grpo, tiny
+from tests.rollout.vllm.sampling import PROMPTS, drawn, trained
+from tests.rollout.vllm.test_servers import Serving, remote
+from tests.run import task
+
+ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4
+
+
+def test_the_stock_model_follows_the_weights_the_temperature_and_the_seed(wide):
+    options = "--numerics", "native", "--cache-tokens", 256
+    hf, (model, params) = tiny.build("wide").requires_grad_(False), wide
+    with closing(Serving(model, *options)) as server, remote(model, server, numerics="native") as engine:
+        for weights in (params, trained(params)):
+            hf.load_state_dict(grpo.by_name(model, weights))
+            for group in engine.sample(weights, PROMPTS, n=3, sampling=rollout.Sampling(40, 0.6)):
+                assert not group.exact and len({tuple(each.ids) for each in group.completions}) == 3
+                for each in group.completions:
+                    assert (torch.tensor(each.logprobs) - grpo.logprobs(hf, group, each)).abs().max() < ROUNDING
+        assert server.count("num_preemptions_total") > 0
+        assert drawn(engine, params, PROMPTS[2:3], n=1)[0][0][0] == drawn(engine, params, PROMPTS[2:3], n=1)[0][0][0]
+
+
+def test_a_native_run_measures_its_gap_at_every_step_and_learns(wide, tmp_path):
+    settings = task.write(tmp_path, wide[0].folder) | {"out": tmp_path / "out", "steps": 10, "lr": 3e-4}
+    words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    command = [sys.executable, "-m", "plait", "train", "--engine", "vllm", "--numerics", "native", *words]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+    assert "Sampling with vLLM's stock model" in done.stdout and "Warning" not in done.stdout
+    lines = task.read_rows(tmp_path / "out/metrics.jsonl")
+    assert all(line["logprob_mismatch"] > 0 and 0 < line["logprob_gap"] < ROUNDING for line in lines)
+    assert lines[-1]["reward"] > lines[0]["reward"] + 0.15
