@@ -1,6 +1,7 @@
 """What a run shows: a line for each step and, on a terminal, a live view of the work in hand."""
 
 import logging
+import math
 import statistics
 import time
 from collections import deque
@@ -85,8 +86,8 @@ class Display(logging.Handler):
             f"reward {number(metrics['reward']):>6}",
             f"grad {number(metrics['grad_norm']):>6}",
             f"length {metrics['completions/mean_length']:5.1f}",
-            f"mismatch {metrics['logprob_mismatch']}"
-            + f" (gap {metrics['logprob_gap'] or 0:.1g})" * bool(metrics["logprob_mismatch"]),
+            f"mismatch {metrics['logprob_mismatch']}",
+            *([f"gap {metrics['logprob_gap'] or math.nan:.1g}"] if metrics["logprob_mismatch"] else []),
         ]
         rest = [f"{metrics['time/step']:.1f}s"] if self._live.is_started else [self._speed(), self._left()]
         self.say("  ".join(parts + rest).rstrip())
