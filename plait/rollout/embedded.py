@@ -29,7 +29,7 @@ class Embedded(Engine):
         self.release()
         model, limits, device = self.model, self.limits, params.embedding.device
         self._cache_tokens = self._cache_tokens or default_cache_tokens(model, device, limits.max_running)
-        pages = 1 + -(-self._cache_tokens // PAGE_SIZE)
+        pages = 2 + -(-self._cache_tokens // PAGE_SIZE)  # the spare one, and a copy of that on which a prompt ends
         shape = pages, PAGE_SIZE, model.config.kv_heads, model.config.head_size
         empty = partial(params.embedding.new_empty, shape, dtype=model.dtype)
         runner = Runner(model, self.decode, params, [Cache(empty(), empty()) for _ in params.layers])

@@ -31,8 +31,8 @@ def assert_unchanged_values(f, *args):
     return program
 
 
-def scoring(checkpoint, name):
-    model, params = models.load(checkpoint(name), device="cpu")
+def scoring(checkpoint, name, dtype=torch.float32):
+    model, params = models.load(checkpoint(name), device="cpu", dtype=dtype)
     groups = grpo.groups(0)
     (batch,) = rl.pack(groups, rl.advantages(grpo.rewards(groups)), device="cpu")
     return plait.value_and_grad(lambda params, batch: sum(map(torch.mean, model.score(params, batch)))), params, batch
@@ -132,7 +132,8 @@ def test_a_map_whose_result_is_needed_before_the_next_stays_apart():
     ],
 )
 def test_every_op_gets_its_targets_kernel(checkpoint, target, expected):
-    lowered = lower(*scoring(checkpoint, "qwen3"), pipeline=passes.default(strict=True), target=target)
+    dtype = torch.float32 if target == "cpu" else torch.bfloat16
+    lowered = lower(*scoring(checkpoint, "qwen3", dtype), pipeline=passes.default(strict=True), target=target)
     assert all(f"= {name}(" in lowered.text() for name in expected)
     assert "plait." not in lowered.text()
     assert f"= {expected[0]}(" in lowered.diff("select_kernels")

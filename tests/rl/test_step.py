@@ -94,16 +94,17 @@ def test_raw_gradients_match_transformers_however_the_batch_is_split(checkpoint,
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run on the GPU instead")
-def test_a_step_on_the_triton_kernels_is_exact_in_the_interpreter(tmp_path):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 2e-2)], ids=str)
+def test_a_step_on_the_triton_kernels_is_exact_in_the_interpreter(tmp_path, dtype, tolerance):
     pytest.importorskip("triton")
-    model, params = load(tiny.save("qwen3", tmp_path, num_hidden_layers=1), device="cpu")
+    model, params = load(tiny.save("qwen3", tmp_path, num_hidden_layers=1), device="cpu", dtype=dtype)
     update, engine = trainer(model, RECORDER, target="cuda:sm_90")
     groups = engine.sample(params, [list(range(20, 55))], n=2, sampling=rollout.Sampling(3, 0.7))
     batch = rl.pack(groups, rl.advantages(grpo.rewards(groups)))
     state, metrics = update(rl.State.create(params, RECORDER), batch)
     assert metrics["logprob_compared"] > 2 and metrics["logprob_mismatch"] == 0
     _, grads = grpo.backward(tiny.build("qwen3", num_hidden_layers=1), groups, grpo.rewards(groups))
-    grpo.assert_same_gradients(grpo.by_name(model, state.optimizer), grads)
+    grpo.assert_same_gradients(grpo.by_name(model, state.optimizer), grads, tolerance)
 
 
 @pytest.mark.gpu

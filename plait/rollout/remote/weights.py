@@ -23,6 +23,7 @@ from plait.rollout.network import prepare_nixl
 BUCKET_BYTES = 256 << 20
 BUCKET_SECONDS = 60
 PREFIX = "plait-weights-"
+OTHER_WAY = "If NIXL cannot link the two, give both a shared --weights-dir."
 
 Offer = dict[str, Any]  # plain JSON
 
@@ -76,7 +77,7 @@ def fetch(source: Offer, tensors: Sequence[Tensor], folder: Path | None, local: 
     except PlaitError:
         raise
     except Exception as error:  # NIXL's bindings raise a dozen types with no common base
-        raise PlaitError(f"The weights did not arrive: {error!r}") from None
+        raise PlaitError(f"The weights did not arrive: {error!r}. {'' if 'folder' in source else OTHER_WAY}") from None
 
 
 def _read_files(name: str, tensors: Sequence[Tensor], folder: Path | None) -> Iterator[None]:
@@ -107,7 +108,7 @@ def _read(source: Offer, tensors: Sequence[Tensor], local: bool) -> Iterator[Non
                 state = agent.check_xfer_state(transfer)
             agent.release_xfer_handle(transfer)
             if state != "DONE":
-                raise PlaitError(f"A bucket of weights did not arrive over NIXL within {BUCKET_SECONDS} s.")
+                raise PlaitError(f"A bucket of weights did not arrive over NIXL within {BUCKET_SECONDS} s. {OTHER_WAY}")
             yield
         agent.remove_remote_agent(sender)
 
