@@ -30,7 +30,7 @@ def test_the_stock_model_follows_the_weights_the_temperature_and_the_seed(wide):
 
 
 def test_a_native_run_measures_its_gap_at_every_step_and_learns(wide, tmp_path):
-    settings = task.write(tmp_path, wide[0].folder) | {"out": tmp_path / "out", "lr": 2e-3}
+    settings = task.write(tmp_path, wide[0].folder) | {"out": tmp_path / "out", "steps": 6, "lr": 2e-3}
     words = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
     command = [sys.executable, "-m", "plait", "train", "--engine", "vllm", "--numerics", "native", *words]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
