@@ -74,7 +74,8 @@ def test_a_change_to_any_tensor_reaches_the_next_rollout(loaded):
 
 
 def test_a_sequence_as_long_as_the_cache_fits(loaded):
-    engine, sampling = rollout.engine(loaded[0].model, "embedded", cache_tokens=32), rollout.Sampling(14, ignore_eos=True)
+    engine = rollout.engine(loaded[0].model, "embedded", cache_tokens=32)
+    sampling = rollout.Sampling(14, ignore_eos=True)
     (group,) = engine.sample(loaded[1], [list(range(18))], n=2, sampling=sampling)
     assert [len(completion.ids) for completion in group.completions] == [14, 14]
 
