@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import SymInt, Tensor, fx
@@ -156,6 +157,7 @@ def inductor(options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: 
     The backward pass may compute a matmul's elementwise input again, which saves a third of a layer's activations.
     """
     from torch._functorch import config
+    from torch._inductor.codegen.cpp import CppKernel
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -167,7 +169,11 @@ def inductor(options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: 
             return key
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Any:
-        with config.patch(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False):
+        with (
+            config.patch(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False),
+            # By this cache, PyTorch 2.11's C++ code skips a rounding to 16 bits even under `emulate_precision_casts`.
+            mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None),
+        ):
             return compile_fx(module, examples, config_patches=options | {"post_grad_custom_post_pass": Rewrite()})
 
     return backend
