@@ -99,4 +99,6 @@ def cache_key() -> str:
     """PyTorch's cache on disk is keyed by graphs, which name our ops but do not hold their definitions."""
     root = Path(__file__).parents[1]
     sources = sorted(path for folder in ("ops", "kernels") for path in (root / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in [*sources, Path(__file__), root / "torch_private.py"])).hexdigest()
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in [*sources, Path(__file__), root / "torch_private.py"])
+    ).hexdigest()

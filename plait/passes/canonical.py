@@ -19,6 +19,8 @@ def canonicalize(program: Program) -> Program:
 def _rule(node: fx.Node) -> None:
     if (args := match(node, aten.slice.Tensor)) and args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1]):
         node.replace_all_uses_with(args[0])
+    elif (args := match(node, aten.to.dtype)) and args[1] == value(args[0]).dtype and args[3:] == [False, None]:
+        node.replace_all_uses_with(args[0])
     elif args := match(node, aten.linear.default):
         x, weight, bias = args
         plain = value(weight).ndim == 2 and (bias is None or value(bias).shape == value(weight).shape[:1])

@@ -1,27 +1,20 @@
 """From rows of data to scored completions, for training and for evaluation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from plait import models, rollout
-from plait.errors import PlaitError
 from plait.run import engines
 from plait.run.data import Data
 from plait.run.display import Display
+from plait.run.prompts import Prompts, encode
 from plait.run.rewards import Rewards, Scores, mean
 from plait.run.settings import EvalSettings
 
 EVAL_ROWS = 64  # per call of a reward: as many as in a default step, so that one timeout suits both
-
-
-@dataclass(frozen=True)
-class Prompts:
-    data: Data
-    ids: list[list[int]]  # for each row
 
 
 class Sampler:
@@ -38,15 +31,7 @@ class Sampler:
         return models.load_params(self.settings.model, self.model.config)
 
     def encode(self, data: Data) -> Prompts:
-        """Tokenize every prompt, and refuse one that leaves no room for a completion."""
-        ids = []
-        for row in range(len(data.rows)):
-            try:
-                ids.append(self.tokenizer.encode(data.prompt(row)))
-                self._check(ids[-1])
-            except PlaitError as error:
-                raise PlaitError(f"{data.where(row)}: {error}") from None
-        return Prompts(data, ids)
+        return encode(data, self.tokenizer, self.model.config, self.settings)
 
     def score(
         self, data: Data, rows: Sequence[int], groups: Sequence[rollout.Group], state: SimpleNamespace
@@ -75,17 +60,6 @@ class Sampler:
             },
             **length_metrics(groups),
         }
-
-    def _check(self, ids: list[int]) -> None:
-        config, new = self.model.config, self.settings.max_new_tokens
-        if not ids or max(ids) >= config.vocabulary:
-            raise PlaitError("The prompt has a token that the model lacks." if ids else "The prompt has no tokens.")
-        for what, limit in ("the model's context of", config.context), ("--cache-tokens", self.settings.cache_tokens):
-            if limit and len(ids) + new > limit:
-                raise PlaitError(
-                    f"The prompt is too long: its {len(ids)} tokens and {new} new ones are more than {what} {limit}. "
-                    "Shorten it, or lower --max-new-tokens."
-                )
 
 
 def length_metrics(groups: Sequence[rollout.Group]) -> dict[str, Any]:

@@ -174,6 +174,20 @@ class EvalSettings(EngineSettings):
     engine_timeout: float = _setting(
         "How long a server may show no progress.", 120.0, metavar="SECONDS", above=0, most=86400, may_change=True
     )
+    tp: int = _setting("Ranks that share each layer's heads, MLP and vocabulary.", 1, least=1, may_change=True)
+    cp: int = _setting("Ranks that share the tokens of each sequence.", 1, least=1, may_change=True)
+    dp: int | None = _setting(
+        "Ranks that share the batch and the state.",
+        None,
+        unset="1, or torchrun's other ranks",
+        least=1,
+        may_change=True,
+    )
+    rollout_tp: int | None = _setting("The sampler's --tp.", None, unset="as --tp", least=1, may_change=True)
+    rollout_cp: int = _setting("The sampler's --cp. The other ranks sample side by side.", 1, least=1, may_change=True)
+    rank_timeout: float = _setting(
+        "How long a rank may give no sign of life.", 60.0, metavar="SECONDS", least=3, most=86400, may_change=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,6 +210,13 @@ class Settings(EvalSettings):
     max_grad_norm: float = _setting("The norm to which the gradient is clipped.", 1.0, above=0)
     token_budget: int | None = _setting(
         "Tokens in a micro-batch. Lower it to save memory.", None, unset="by device", least=1, may_change=True
+    )
+    activation_gib: float | None = _setting(
+        "Memory for activations, past which layers are computed again.",
+        None,
+        unset="by memory",
+        least=0,
+        may_change=True,
     )
     save_every: int | None = _setting("Also save a checkpoint every N steps.", None, least=1, may_change=True)
     save_minutes: float = _setting("The longest time between checkpoints.", 10.0, above=0, may_change=True)
