@@ -16,11 +16,16 @@ def canonicalize(program: Program) -> Program:
     return program.rewrite("canonicalize", _rule)
 
 
+def _is_identity(node: fx.Node) -> bool:
+    if args := match(node, aten.slice.Tensor):
+        return args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1])
+    args = match(node, aten.to.dtype)
+    return bool(args) and args[1] == value(args[0]).dtype and args[3:] == [False, None]
+
+
 def _rule(node: fx.Node) -> None:
-    if (args := match(node, aten.slice.Tensor)) and args[2] in (0, None) and args[3:] in ([None, 1], [sys.maxsize, 1]):
-        node.replace_all_uses_with(args[0])
-    elif (args := match(node, aten.to.dtype)) and args[1] == value(args[0]).dtype and args[3:] == [False, None]:
-        node.replace_all_uses_with(args[0])
+    if _is_identity(node):
+        node.replace_all_uses_with(node.all_input_nodes[0])
     elif args := match(node, aten.linear.default):
         x, weight, bias = args
         plain = value(weight).ndim == 2 and (bias is None or value(bias).shape == value(weight).shape[:1])
