@@ -28,7 +28,7 @@ def settle_gradients(graph: fx.Graph) -> None:
                 if isinstance(source.meta.get("val"), Tensor) and source not in stopped:
                     with graph.inserting_before(node):
                         detached = graph.call_function(DETACH, (source,))
-                    detached.meta["val"] = source.meta["val"]
+                    detached.meta.update(val=source.meta["val"], source=node.meta["source"])
                     node.replace_input_with(source, detached)
         if stops:
             stopped.add(node)

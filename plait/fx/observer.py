@@ -4,7 +4,6 @@ import inspect
 import itertools
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx.scope import Like
+from plait.fx.source import user_line
 from plait.torch_private import (
     Recording,
     autocast_active,
@@ -31,7 +31,7 @@ class UsesTransforms(BaseException):
 
 
 class Observer(TorchFunctionMode):
-    """Marks the nodes at which gradients stop or an op is taken apart, and refuses what would be silently dropped."""
+    """Marks each node with its line and whether gradients stop there, and refuses what would be silently dropped."""
 
     def __init__(self, whole_ops: bool) -> None:
         self.whole_ops, self.recording = whole_ops, Recording()
@@ -54,6 +54,7 @@ class Observer(TorchFunctionMode):
         with self.recording.keeping_sources(tree.tensors((args, kwargs))):
             out = func(*args, **kwargs)
         for node in itertools.takewhile(lambda node: node is not last, reversed(nodes)):
+            node.meta["source"] = user_line()
             # Only a trace below autograd holds the `detach` nodes of its bookkeeping.
             node.meta["stops_gradient"] = stops or (self.whole_ops and node.target is DETACH)
         if not self.whole_ops and getattr(func, "namespace", None) == "plait":
@@ -80,19 +81,12 @@ def refuse_autocast() -> None:
         raise PlaitError("jit does not follow torch.autocast. Cast with .to(dtype), or give models.load a dtype.")
 
 
-def user_line(frames: traceback.StackSummary) -> str:
-    """Where the innermost of `frames` that is not the compiler's stands."""
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-    frame = [frame for frame in frames if not frame.filename.startswith(ours)][-1]
-    return f"{frame.filename}:{frame.lineno}"
-
-
 def _same_memory(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage() and str(Like.of(a)) == str(Like.of(b))
 
 
 def _untraceable(what: str, remedy: str) -> PlaitError:
-    return PlaitError(f"jit cannot trace {what}, at {user_line(traceback.extract_stack())}. Use {remedy}.")
+    return PlaitError(f"jit cannot trace {what}, at {user_line()}. Use {remedy}.")
 
 
 def _forward_owner() -> str:
@@ -103,6 +97,6 @@ def _forward_owner() -> str:
 
 def _custom_backward(name: str) -> PlaitError:
     return PlaitError(
-        f"jit cannot keep the custom backward of {name}, at {user_line(traceback.extract_stack())}. "
+        f"jit cannot keep the custom backward of {name}, at {user_line()}. "
         "Define it with torch.library.custom_op instead."
     )

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx.graph import Region, between, extract, pick, results
+from plait.fx.source import user_line
 from plait.torch_private import Recording, transforms_active, unobserved
 
 
@@ -42,6 +43,7 @@ class _Marker:
     region: Callable[[fx.Graph], Region] | None = None  # None where a body starts
     operands: Any = None  # the structure of the node's arguments
     results: Any = field(default_factory=list)  # the node's result, with positions in `likes` at its leaves
+    source: str = ""
 
 
 _markers: ContextVar[list[_Marker] | None] = ContextVar("markers", default=None)
@@ -72,7 +74,7 @@ def leave(region: Callable[[fx.Graph], Region], returned: list[Tensor], operands
     """
     likes, structure = tree.flatten(results, is_leaf=lambda x: isinstance(x, Like))
     leaves, arguments = tree.flatten(operands)
-    mark = _Marker(likes, [], region, arguments, tree.unflatten(range(len(likes)), structure))
+    mark = _Marker(likes, [], region, arguments, tree.unflatten(range(len(likes)), structure), user_line())
     return tree.unflatten(_mark(mark, returned, leaves), structure)
 
 
@@ -121,6 +123,7 @@ def _outline(graph: fx.Graph, markers: list[_Marker]) -> None:
         with graph.inserting_before(end):
             operands = map(whole, tree.unflatten(list(leaves), mark.operands))
             node = graph.call_function(mark.region(body), (*operands, captured))
+        node.meta["source"] = mark.source
         _redirect(end, node, mark.results, columns)
         for dead in [end, *reversed(inside), start]:
             if dead.users:

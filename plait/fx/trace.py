@@ -1,6 +1,5 @@
 """Turns a call of a pure function into a graph."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +12,10 @@ from plait.errors import PlaitError
 from plait.fx.flow import mark_learned, settle_gradients
 from plait.fx.gradient import TracedMicrobatches
 from plait.fx.graph import inputs, prune
-from plait.fx.observer import Observer, UsesTransforms, user_line
+from plait.fx.observer import Observer, UsesTransforms
 from plait.fx.scope import Like, marker, scopes
 from plait.fx.signature import Call, Pattern, Signature, not_a_node
+from plait.fx.source import user_line
 from plait.torch_private import Symbols, data_dependence_errors, evaluate, expression, record
 
 SIZE = torch.ops.aten.sym_size.int
@@ -40,7 +40,7 @@ def trace(f: Callable[[dict[str, Any]], Any], call: Call, pattern: Pattern, dona
         except UsesTransforms:
             return _trace(f, call, pattern, donate, whole_ops=False)
     except data_dependence_errors() as error:
-        line = user_line(traceback.extract_tb(error.__traceback__))
+        line = user_line(error.__traceback__)
         raise PlaitError(
             f"jit cannot trace a choice that depends on a tensor's value, at {line}. Use torch.where."
         ) from None

@@ -88,5 +88,6 @@ def _entropy(logprobs: fx.Node) -> list[fx.Node]:
 
 def _fuse(at: fx.Node, op: Any, args: tuple[Any, ...], replaced: list[fx.Node]) -> None:
     node = insert(at, op, args)
+    node.meta["source"] = replaced[0].meta["source"]
     for i, old in enumerate(replaced):
         old.replace_all_uses_with(pick(node, i, value(old)))

@@ -30,8 +30,12 @@ def movable(nodes: Sequence[fx.Node]) -> bool:
 
 
 def insert(before: fx.Node, op: Callable[..., Any], args: Sequence[Any]) -> fx.Node:
+    """A new node, which takes the source line of the one that it stands `before`."""
     with before.graph.inserting_before(before):
-        return before.graph.call_function(op, tuple(args))
+        node = before.graph.call_function(op, tuple(args))
+    if "source" in before.meta:
+        node.meta["source"] = before.meta["source"]
+    return node
 
 
 def substitute(old: fx.Node, op: Callable[..., Any], args: Sequence[Any]) -> None:

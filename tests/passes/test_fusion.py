@@ -1,3 +1,4 @@
+import linecache
 import warnings
 
 import pytest
@@ -178,3 +179,14 @@ def test_a_model_under_no_grad_is_fused_too_and_idle_casts_leave_no_node(checkpo
 
     after = calls(assert_unchanged_values(plait.value_and_grad(loss), params, scoring(checkpoint, "qwen3")[2]))
     assert [after.count(op) for op in ("rope_attention", "head_logprobs", "to")] == [2, 2, 0]
+
+
+def test_every_node_knows_its_line_through_all_passes(checkpoint):
+    lowered = lower(*scoring(checkpoint, "qwen3"), pipeline=passes.default())
+    lines = {}
+    for node in lowered.program.nodes():
+        if node.op == "call_function" and node.target.__name__ not in ("getitem", "sym_size.int"):
+            file, _, line = node.meta["source"].rpartition(":")
+            lines[node.target.__name__] = linecache.getline(file, int(line))
+    assert "ops.attention(" in lines["cpu_rope_attention"] and ".gather(" in lines["cpu_head_logprobs"]
+    assert "scan(block" in lines["scan"] and "map(torch.mean" in lines["mean.default"]
