@@ -1,6 +1,7 @@
 """Text to token ids and back, as the checkpoint's own tokenizer and chat template do it."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,26 @@ class Tokenizer:
         except Exception as error:  # the Rust parser raises plain Exception
             raise PlaitError(f"Cannot read the tokenizer in {folder}: {error}") from None
         self.eos_id: int | None = self.hf.eos_token_id
+        self._now = datetime.now()  # Llama's template prints the date, and a prompt must not change at midnight
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A string is used as it is; messages go through the chat template. A BOS token is never doubled."""
+        plain = isinstance(prompt, str)
+        ids = self.hf.encode(self.render(prompt), add_special_tokens=plain, verbose=False)
+        return ids[1:] if plain and ids[:2] == [self.hf.bos_token_id] * 2 else ids
+
+    def render(self, prompt: Prompt) -> str:
+        """The text that is tokenized."""
         if isinstance(prompt, str):
-            ids = self.hf.encode(prompt, verbose=False)
-            return ids[1:] if ids[:2] == [self.hf.bos_token_id] * 2 else ids
+            return prompt
         if not self.hf.chat_template:
             raise PlaitError("The prompt is a list of messages, but the model has no chat template.")
         from jinja2 import TemplateError
 
         try:
-            text = self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+            return self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, strftime_now=self._now.strftime)
         except (TemplateError, TypeError) as error:
             raise PlaitError(f"The model's chat template refuses these messages: {error}") from None
-        return self.hf.encode(text, add_special_tokens=False, verbose=False)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text without special tokens."""

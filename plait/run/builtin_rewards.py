@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 NAMES = ("exact", "math")
+ANSWERS = (str, int, float, Decimal)  # Parquet has decimals
 
 
 def exact(completions: list[Any], answer: list[Any]) -> list[float]:
@@ -28,8 +29,8 @@ def math(completions: list[Any], answer: list[Any]) -> list[float | None]:
 def _text(value: Any) -> str:
     """Of a completion, plain or chat, or of an answer, which may be a number."""
     value = value[-1]["content"] if isinstance(value, list) else value
-    if isinstance(value, float):
-        return format(Decimal(repr(value)).normalize(), "f")  # 18 for the 18.0 of a data frame, and never 1e-05
+    if isinstance(value, float | Decimal):
+        return format(Decimal(str(value)).normalize(), "f")  # 18 for the 18.0 of a data frame, and never 1e-05
     return unicodedata.normalize("NFC", value.strip()) if isinstance(value, str) else json.dumps(value)
 
 

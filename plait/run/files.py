@@ -1,6 +1,7 @@
 """Reading users' text files, and writing ours so that a crash leaves the old version or the new one."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from plait.errors import PlaitError
 
 SCRATCH = ".*.partial"  # what a crash can leave behind
+NOT_UTF8 = "this is not UTF-8 text. Save the file as UTF-8."
 
 
 def read_text(path: Path) -> str:
@@ -19,7 +21,21 @@ def read_text(path: Path) -> str:
         raise PlaitError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise PlaitError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise PlaitError(f"{path}, line {line}: {NOT_UTF8}") from None
+
+
+def read_lines(path: Path, limit: int) -> Iterator[str]:
+    """The lines of `read_text`, one at a time. Reading stops at one of more than `limit` characters."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    raise PlaitError(f"{path}, line {number}: {NOT_UTF8}")
+                if len(line) > limit and not line.endswith("\n"):
+                    raise PlaitError(f"{path}, line {number}: the line is over the limit of {limit:,} characters.")
+                yield line
+    except OSError as error:
+        raise PlaitError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import MISSING, asdict
+from dataclasses import MISSING
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ import filelock
 import tomli_w
 
 from plait.errors import PlaitError
-from plait.run import files
-from plait.run.rewards import parse_reward
+from plait.run import files, formats
+from plait.run.rewards import parse_rewards
 from plait.run.settings import Settings
 
 LOCK, IDENTITY = ".lock", "run.json"
@@ -62,7 +62,7 @@ class Folder:
         fixed = {s.name: s for s in Settings.declared() if not s.may_change}
         self.identity |= {name: getattr(self.settings, name) for name in fixed if name not in BY_CONTENT} | fingerprints
         # A reward's file may move, and be mended.
-        self.identity["reward"] = [Path(reward).name for reward in self.settings.reward]
+        self.identity["reward"] = [Path(str(reward)).name for reward in parse_rewards(self.settings)]
         if not (self.path / IDENTITY).exists():
             return
         stored = read_json(self.path / IDENTITY)
@@ -130,13 +130,15 @@ class Folder:
 
     def _config(self) -> str:
         """With absolute paths, so that it means the same from any directory."""
-        values = {name: value for name, value in asdict(self.settings).items() if value is not None}
+        values = {name: value for name, value in vars(self.settings).items() if value is not None}
         values |= {name: str(value.absolute()) for name, value in values.items() if isinstance(value, Path)}
+        sources = {"data": self.settings.data, "eval_data": self.settings.eval_data}
+        values |= {name: formats.absolute(source) for name, source in sources.items() if source}
         if Path(values["model"]).is_dir():
             values["model"] = str(Path(values["model"]).absolute())
         if folders := values.get("kv_folder"):
             values["kv_folder"] = [str(Path(folder).expanduser().absolute()) for folder in folders]
-        rewards = map(parse_reward, values["reward"])
+        rewards = parse_rewards(self.settings)
         values["reward"] = [str(reward._replace(file=reward.file and reward.file.absolute())) for reward in rewards]
         return tomli_w.dumps(values)
 

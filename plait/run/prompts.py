@@ -1,38 +1,67 @@
-"""From rows of data to the token ids of their prompts."""
+"""From rows of data to the token ids of their prompts. All are checked at the start, and no token is kept."""
 
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from plait import models
 from plait.errors import PlaitError
 from plait.run.data import Data
 from plait.run.settings import EvalSettings
 
+ADDED_TOKENS = 16  # more than a tokenizer puts around a text
+
 
 @dataclass(frozen=True)
 class Prompts:
     data: Data
-    ids: list[list[int]]  # for each row
+    ids: Sequence[list[int]]  # for each row
 
 
 def encode(data: Data, tokenizer: models.Tokenizer, config: models.Config, settings: EvalSettings) -> Prompts:
-    """Tokenize every prompt, and refuse one that leaves no room for a completion."""
-    ids = []
-    for row in range(len(data.rows)):
+    """Refuse a prompt that leaves no room for a completion. One that surely fits is not tokenized until it is used."""
+    ids = _Ids(data, tokenizer, config, settings)
+    room = min(ids.limits.values(), default=float("inf")) - settings.max_new_tokens
+    knows_all_tokens = max(tokenizer.hf.get_vocab().values()) < config.vocabulary
+    for row in range(len(ids)):
         try:
-            ids.append(tokenizer.encode(data.prompt(row)))
-            _check(ids[-1], config, settings)
+            text = tokenizer.render(data.prompt(row))
         except PlaitError as error:
             raise PlaitError(f"{data.where(row)}: {error}") from None
+        if not (knows_all_tokens and text.strip() and _most_tokens(text) <= room):
+            ids.of(row)
     return Prompts(data, ids)
 
 
-def _check(ids: list[int], config: models.Config, settings: EvalSettings) -> None:
-    new = settings.max_new_tokens
-    if not ids or max(ids) >= config.vocabulary:
-        raise PlaitError("The prompt has a token that the model lacks." if ids else "The prompt has no tokens.")
-    for what, limit in ("the model's context of", config.context), ("--cache-tokens", settings.cache_tokens):
-        if limit and len(ids) + new > limit:
-            raise PlaitError(
-                f"The prompt is too long: its {len(ids)} tokens and {new} new ones are more than {what} {limit}. "
-                "Shorten it, or lower --max-new-tokens."
-            )
+def _most_tokens(text: str) -> int:
+    """A token covers at least a byte, of the text as it is or as the tokenizer normalizes it."""
+    forms = [text] if text.isascii() else [text, unicodedata.normalize("NFKD", text)]
+    return max(len(form.encode()) for form in forms) + ADDED_TOKENS
+
+
+class _Ids(Sequence[list[int]]):
+    def __init__(self, data: Data, tokenizer: models.Tokenizer, config: models.Config, settings: EvalSettings) -> None:
+        self.data, self.tokenizer, self.vocabulary = data, tokenizer, config.vocabulary
+        limits = {"the model's context of": config.context, "--cache-tokens": settings.cache_tokens}
+        self.limits, self.new = {what: limit for what, limit in limits.items() if limit}, settings.max_new_tokens
+
+    def __len__(self) -> int:
+        return len(self.data.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        return [self.of(row) for row in rows] if isinstance(rows, range) else self.of(rows)
+
+    def of(self, row: int) -> list[int]:
+        ids = self.tokenizer.encode(self.data.prompt(row))
+        if not ids or max(ids) >= self.vocabulary:
+            fault = "a token that the model lacks" if ids else "no tokens"
+            raise PlaitError(f"{self.data.where(row)}: The prompt has {fault}.")
+        for what, limit in self.limits.items():
+            if len(ids) + self.new > limit:
+                raise PlaitError(
+                    f"{self.data.where(row)}: The prompt is too long: its {len(ids)} tokens and {self.new} new ones "
+                    f"are more than {what} {limit}. Shorten it, or lower --max-new-tokens."
+                )
+        return ids

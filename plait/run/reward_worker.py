@@ -1,6 +1,6 @@
 """The process in which users' reward code runs, on the main thread. It imports no torch.
 
-A request is a reward and its arguments, or None to ask which it requires. The answer is a value or a `PlaitError`.
+A request is a reward and its `Arguments`, or None to ask which it requires. The answer is a value or a `Failure`.
 """
 
 import asyncio
@@ -8,7 +8,8 @@ import importlib.util
 import inspect
 import json
 import math
-import os
+import pickle
+import random
 import signal
 import sys
 import traceback
@@ -21,19 +22,38 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from plait.errors import PlaitError
-from plait.run import builtin_rewards
+from plait.run import builtin_rewards, reaper
 from plait.run.settings import suggest
 
 CONVENTION = "A reward is f(prompts, completions, <columns>, **kwargs), and returns a number for each completion."
+FROM_PYTHON = "python:"
 
 
 class Reward(NamedTuple):
     name: str
-    file: Path | None  # None for a built-in one
+    file: Path | None = None
+    slot: int | None = None  # among the functions that were given from Python
+    per: str = "completion"  # what one call gets
+    weight: float = 1.0
+
+    @property
+    def builtin(self) -> bool:
+        return self.file is None and self.slot is None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.name}" if self.file else self.name
+        return f"{self.file}:{self.name}" if self.file else self.name if self.builtin else FROM_PYTHON + self.name
+
+
+class Arguments(NamedTuple):
+    values: dict[str, Any]
+    seed: int | None  # for the global generators, where calls go to whichever worker is free
+
+
+class Failure(NamedTuple):
+    message: str
+    traceback: str = ""
+    completion: int | None = None  # among those of the call, if one is at fault
+    crashed: bool = False  # by an exception or by death, so that any completion may be at fault
 
 
 @dataclass
@@ -52,29 +72,30 @@ class Result:
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    _die_with_parent(connection)
+    reaper.fork(connection.close)
     runner = asyncio.Runner()  # one loop for all calls, since clients that rewards keep are bound to theirs
     with suppress(EOFError, ConnectionError):
+        pickled = connection.recv()
         while True:
             reward, arguments = connection.recv()
+            answer: object
             try:
-                connection.send(_required(reward) if arguments is None else _call(reward, arguments, runner))
-            except PlaitError as error:
-                connection.send(error)
-            except (Exception, SystemExit) as error:
-                connection.send(PlaitError(_describe(reward, error)))
+                function = _function(reward, pickled)
+                answer = _call(reward, function, arguments, runner) if arguments else _required(reward, function)
+            except _Refusal as error:
+                answer = error.failure
+            except BaseException as error:
+                answer = _describe(reward, error)
+            signal.alarm(0)  # one that the reward left would end a later call
+            connection.send(answer)
 
 
-def _die_with_parent(connection: Connection) -> None:
-    """Standard input closes when the parent ends, however it ends. This process group then follows it.
+class _Refusal(Exception):
+    def __init__(self, message: str, completion: int | None = None) -> None:
+        self.failure = Failure(message, completion=completion)
 
-    A process waits for that, not a thread: a reward that is stuck in C code never lets a thread run.
-    """
-    if os.fork() == 0:
-        connection.close()
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+_unpickle = cache(pickle.loads)
 
 
 @cache
@@ -92,22 +113,24 @@ def _import(file: Path) -> ModuleType:
     return module
 
 
-def _function(reward: Reward) -> Callable[..., Any]:
+def _function(reward: Reward, pickled: bytes) -> Callable[..., Any]:
+    if reward.slot is not None:
+        return _unpickle(pickled)[reward.slot]
     members = vars(_import(reward.file.absolute()) if reward.file else builtin_rewards)
     functions = {name: value for name, value in members.items() if callable(value)}
     if reward.name not in functions:
-        raise PlaitError(f"{reward.file} has no function {reward.name!r}.{suggest(reward.name, functions)}")
+        raise _Refusal(f"{reward.file} has no function {reward.name!r}.{suggest(reward.name, functions)}")
     return functions[reward.name]
 
 
-def _required(reward: Reward) -> list[str]:
-    """Import the reward, and name the arguments that it cannot do without."""
-    signature = inspect.signature(_function(reward))
+def _required(reward: Reward, function: Callable[..., Any]) -> list[str]:
+    """The arguments that the reward cannot do without."""
+    signature = inspect.signature(function)
     parameters = signature.parameters.values()
     required = [p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     sees_completions = _accepted(signature, dict.fromkeys(["completions", "completion_ids"]))
     if not sees_completions or any(p.kind is p.POSITIONAL_ONLY for p in required):
-        raise PlaitError(f"The reward {reward}{signature} has the wrong signature.\n{CONVENTION}")
+        raise _Refusal(f"The reward {reward}{signature} has the wrong signature.\n{CONVENTION}")
     return [p.name for p in required]
 
 
@@ -116,32 +139,40 @@ def _accepted(signature: inspect.Signature, arguments: dict[str, Any]) -> dict[s
     return {name: value for name, value in arguments.items() if takes_all or name in signature.parameters}
 
 
-def _call(reward: Reward, arguments: dict[str, Any], runner: asyncio.Runner) -> Result:
-    function, result, count = _function(reward), Result(), len(arguments["completions"])
-    arguments |= {"log_metric": result.log_metric, "log_extra": result.log_extra}
-    returned = function(**_accepted(inspect.signature(function), arguments))
+def _call(reward: Reward, function: Callable[..., Any], arguments: Arguments, runner: asyncio.Runner) -> Result:
+    result, count = Result(), len(arguments.values["completions"])
+    if arguments.seed is not None:
+        random.seed(arguments.seed)
+        if "numpy" in sys.modules:
+            sys.modules["numpy"].random.seed(arguments.seed)
+    values = arguments.values | {"log_metric": result.log_metric, "log_extra": result.log_extra}
+    returned = function(**_accepted(inspect.signature(function), values))
     if inspect.iscoroutine(returned):
         returned = runner.run(returned)
 
     returned = returned.tolist() if hasattr(returned, "tolist") else returned
     if isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
-        raise PlaitError(
-            f"The reward {reward} returned {returned!r:.60}, not a list with a number for each completion."
-        )
-    result.values = [_number(reward, value) for value in returned]
-    if len(result.values) != count:
-        raise PlaitError(f"The reward {reward} returned {len(result.values)} values for {count} completions.")
+        raise _Refusal(f"The reward {reward} returned {returned!r:.60}, not a list with a number for each completion.")
+    if len(returned := list(returned)) != count:
+        raise _Refusal(f"The reward {reward} returned {len(returned)} values for {count} completions.")
+    for name, extra in result.extras.items():
+        if len(extra) != count:
+            raise _Refusal(
+                f"The reward {reward} gave log_extra {len(extra)} values of {name!r} for {count} completions."
+            )
+    result.values = [_number(reward, value, completion) for completion, value in enumerate(returned)]
     return result
 
 
-def _number(reward: Reward, value: Any) -> float | None:
+def _number(reward: Reward, value: Any, completion: int) -> float | None:
     if value is None:
         return None
     with suppress(TypeError, ValueError, OverflowError):
         if not isinstance(value, str | bytes) and not math.isinf(number := float(value)):
             return None if math.isnan(number) else number
-    raise PlaitError(
-        f"The reward {reward} gave {value!r:.60} for a completion. Give a finite number, or None to skip it."
+    raise _Refusal(
+        f"The reward {reward} gave {value!r:.60} for a completion. Give a finite number, or None to skip it.",
+        completion,
     )
 
 
@@ -149,9 +180,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _describe(reward: Reward, error: BaseException) -> str:
-    """The exception, and the last line of the user's file that it passed through."""
-    file = str(reward.file.absolute()) if reward.file else None
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    place = f"\nAt {reward.file}, line {frames[-1].lineno}: {frames[-1].line}" if frames else ""
-    return f"The reward {reward} raised {type(error).__name__}: {' '.join(str(error).split()):.300}{place}"
+def _describe(reward: Reward, error: BaseException) -> Failure:
+    """The exception, and its traceback from the user's first frame on."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (__file__, "<frozen importlib", str(Path(asyncio.__file__).parent))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    message = f"The reward {reward} raised {type(error).__name__}: {' '.join(str(report).split()):.300}"
+    return Failure(message, "".join(report.format()).rstrip()[-10_000:], crashed=True)

@@ -1,17 +1,9 @@
-"""Scores completions with reward functions in TRL's convention, in a worker process that can be killed."""
+"""Reward functions in TRL's convention: which there are, whether the data suits them, and where they run."""
 
 import importlib.util
-import multiprocessing
+import itertools
 import os
-import signal
-import statistics
-import subprocess
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
@@ -19,37 +11,122 @@ from typing import Any, Self
 from plait.errors import PlaitError
 from plait.run import builtin_rewards
 from plait.run.data import Data
-from plait.run.reward_worker import CONVENTION, Result, Reward
+from plait.run.prompt_form import ABSENT, lookup
+from plait.run.reward_pool import IMPORT_SECONDS, Pool
+from plait.run.reward_worker import CONVENTION, FROM_PYTHON, Failure, Reward
+from plait.run.scoring import Scorer, Scores, Scoring, mean
 from plait.run.settings import EvalSettings, suggest
 
-IMPORT_SECONDS = 600  # a reward's file may load a model
+__all__ = ["Rewards", "Scores", "Scoring", "mean", "parse_rewards"]
+
 PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-# Not `multiprocessing.Process`, which would import the caller's main module again, and torch with it.
-WORKER = "import sys; sys.path[:] = sys.argv[2:]; from plait.run.reward_worker import serve; serve(int(sys.argv[1]))"
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Every list has an entry for each completion, and None stands for unscored."""
+class Rewards:
+    """The rewards of `settings`, weighted and summed. `say` gets warnings, and whatever the rewards print.
 
-    by_reward: dict[str, list[float | None]]
-    metrics: dict[str, float]
-    extras: dict[str, list[Any]]
-    timeouts: int
+    Those that are called once in a step share one worker, in their order, since they may keep state as they do in TRL.
+    The others run in a pool.
+    """
 
-    @property
-    def totals(self) -> list[float | None]:
-        columns = (
-            [value for value in each if value is not None] for each in zip(*self.by_reward.values(), strict=True)
-        )
-        return [sum(values) if values else None for values in columns]
+    def __init__(self, settings: EvalSettings, say: Callable[[str], None]) -> None:
+        self.settings, self.say = settings, say
+        self.rewards: dict[str, Reward] = {}
+        for reward in parse_rewards(settings):
+            taken = reward.name in self.rewards
+            self.rewards[f"{reward.name}#{len(self.rewards) + 1}" if taken else reward.name] = reward
+        self._pickled = _pickle({slot: given for slot, given in enumerate(settings.reward) if callable(given)})
+        self._pools: dict[bool, Pool] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._pools:
+            self._pools.popitem()[1].close()
+
+    def check(self, data: Data) -> None:
+        """Refuse a reward that cannot be imported, or that needs what `data` lacks."""
+        for reward, pool, sources in self._scorers(data).values():
+            if reward.builtin:
+                self._check_answers(reward, data, sources.get("answer", self.settings.answer_field))
+            if isinstance(required := pool.submit(reward, None, IMPORT_SECONDS).result(), Failure):
+                raise PlaitError(f"{required.message}\n{required.traceback}".rstrip())
+            for name in (name for name in required if name not in PROVIDED):
+                if name not in sources:
+                    raise PlaitError(
+                        f"The reward {reward} takes {name!r}, but the columns of {data.path} are {data.columns}."
+                        f"{suggest(name, [*sources, *PROVIDED])}\n{CONVENTION}"
+                    )
+                if lacking := [i for i, row in enumerate(data.rows) if lookup(row, sources[name], ABSENT) is ABSENT]:
+                    self.say(
+                        f"Warning: {reward} gets None for {sources[name]!r} from {len(lacking)} rows that lack it. "
+                        f"The first is {data.where(lacking[0])}."
+                    )
+
+    def scoring(self, data: Data, state: SimpleNamespace) -> Scoring:
+        """For a `with` block that `add`s each group when it is sampled, then `finish`es. `state` is `trainer_state`."""
+        return Scoring(self._scorers(data), data, state, self.settings.reward_timeout, self.say)
+
+    def score(
+        self, data: Data, rows: Sequence[int], texts: Sequence[str], ids: Sequence[list[int]], state: SimpleNamespace
+    ) -> Scores:
+        """`rows`, `texts` and `ids` have an entry for each completion. Neighbours of one row count as a group."""
+        with self.scoring(data, state) as scoring:
+            for slot, (row, run) in enumerate(itertools.groupby(range(len(rows)), rows.__getitem__)):
+                places = list(run)
+                scoring.add(slot, row, [texts[i] for i in places], [ids[i] for i in places])
+            return scoring.finish()
+
+    def _scorers(self, data: Data) -> dict[str, Scorer]:
+        column = data.answer_column(self.settings.answer_field)
+        answer = {"answer": column} if column else {}
+        every = answer | {column: column for column in data.columns if column != "prompt"}
+        return {
+            name: Scorer(reward, self._pool(reward.per == "step"), answer if reward.builtin else every)
+            for name, reward in self.rewards.items()
+        }
+
+    def _pool(self, single: bool) -> Pool:
+        if single not in self._pools:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            size = 1 if single else self.settings.reward_workers or min(cores, 8)
+            self._pools[single] = Pool(size, self._pickled, self.say)
+        return self._pools[single]
+
+    def _check_answers(self, reward: Reward, data: Data, column: str) -> None:
+        blank = []
+        for i, row in enumerate(data.rows):
+            if (answer := lookup(row, column, ABSENT)) is ABSENT:
+                raise PlaitError(
+                    f"{data.where(i)}: the {reward} reward finds no column {column!r} among {list(row)}. "
+                    "Name the answer's with --answer-field."
+                )
+            if not isinstance(answer, builtin_rewards.ANSWERS) or answer != answer:  # NaN is an empty cell
+                raise PlaitError(f"{data.where(i)}: the {reward} reward needs text or a number in {column!r}.")
+            if isinstance(answer, str) and not answer.strip():
+                blank.append(i)
+        if blank:
+            self.say(f"Warning: {column!r} is empty in {len(blank)} rows. The first is {data.where(blank[0])}.")
 
 
-def parse_reward(text: str) -> Reward:
+def parse_rewards(settings: EvalSettings) -> list[Reward]:
+    rewards = []
+    for slot, given in enumerate(settings.reward):
+        reward = _parse(given) if isinstance(given, str) else Reward(_name(given), slot=slot)
+        per = settings.reward_per[slot % len(settings.reward_per)] if settings.reward_per else "step"
+        weight = settings.reward_weight[slot] if settings.reward_weight else 1.0
+        rewards.append(reward._replace(per="completion" if reward.builtin else per, weight=weight))
+    return rewards
+
+
+def _parse(text: str) -> Reward:
     if text == "math" and not importlib.util.find_spec("math_verify"):
         raise PlaitError("The math reward needs plait's `math` extra. Install it with: pip install math-verify")
     if text in builtin_rewards.NAMES:
-        return Reward(text, None)
+        return Reward(text)
+    if text.startswith(FROM_PYTHON):
+        raise PlaitError(f"The reward {text} was a function given from Python. Give it again there, as `reward=`.")
     file, _, name = text.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         hint = suggest(text, builtin_rewards.NAMES)
@@ -60,165 +137,21 @@ def parse_reward(text: str) -> Reward:
     return Reward(name, path)
 
 
-class Rewards:
-    """The rewards of `settings`, summed. `say` gets warnings, and whatever the rewards print."""
-
-    def __init__(self, settings: EvalSettings, say: Callable[[str], None]) -> None:
-        self.settings, self.say = settings, say
-        self.rewards: dict[str, Reward] = {}
-        for reward in map(parse_reward, settings.reward):
-            taken = reward.name in self.rewards
-            self.rewards[f"{reward.name}#{len(self.rewards) + 1}" if taken else reward.name] = reward
-        self._worker: _Worker | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._worker:
-            self._worker.kill()
-        self._worker = None
-
-    def check(self, data: Data) -> None:
-        """Refuse a reward that cannot be imported, or that needs what `data` lacks."""
-        for reward in self.rewards.values():
-            if reward.file is None:
-                self._check_answers(reward, data)
-            sources = self._sources(reward, data)
-            for name in self._required(reward):
-                if name in PROVIDED:
-                    continue
-                if name not in sources:
-                    raise PlaitError(
-                        f"The reward {reward} takes {name!r}, but the columns of {data.path} are {data.columns}."
-                        f"{suggest(name, [*sources, *PROVIDED])}\n{CONVENTION}"
-                    )
-                if lacking := [i for i, row in enumerate(data.rows) if sources[name] not in row]:
-                    self.say(
-                        f"Warning: {reward} gets None for {sources[name]!r} from {len(lacking)} rows that lack it. "
-                        f"The first is {data.where(lacking[0])}."
-                    )
-
-    def score(
-        self, data: Data, rows: Sequence[int], texts: Sequence[str], ids: Sequence[list[int]], state: SimpleNamespace
-    ) -> Scores:
-        """Call each reward once. `rows`, `texts` and `ids` have an entry per completion; `state` is `trainer_state`."""
-        prompts = [data.prompt(row) for row in rows]
-        completions = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
-        given = {"prompts": prompts, "completions": completions, "completion_ids": list(ids), "trainer_state": state}
-        results, timeouts = {}, 0
-        for name, reward in self.rewards.items():
-            sources = self._sources(reward, data)
-            columns = {key: [data.rows[row].get(column) for row in rows] for key, column in sources.items()}
-            self._required(reward)  # after a restart, the import must not count against the call
-            try:
-                results[name] = self._ask(reward, columns | given, self.settings.reward_timeout)
-            except TimeoutError:
-                results[name], timeouts = Result([None] * len(rows)), timeouts + 1
-                self.say(
-                    f"Warning: the reward {reward} was stopped after {self.settings.reward_timeout:g} s, "
-                    f"and left {len(rows)} completions unscored. --reward-timeout sets the limit."
-                )
-        return _combine(results, len(rows), timeouts)
-
-    def _sources(self, reward: Reward, data: Data) -> dict[str, str]:
-        """The column behind each keyword argument."""
-        answer = {"answer": self.settings.answer_field} if self.settings.answer_field in data.columns else {}
-        return answer | {column: column for column in data.columns if column != "prompt"} if reward.file else answer
-
-    def _check_answers(self, reward: Reward, data: Data) -> None:
-        field = self.settings.answer_field
-        for i, row in enumerate(data.rows):
-            if field not in row:
-                raise PlaitError(
-                    f"{data.where(i)}: the {reward} reward finds no column {field!r} among {list(row)}. "
-                    "Name the answer's with --answer-field."
-                )
-            if not isinstance(row[field], str | int | float) or row[field] != row[field]:  # NaN is an empty cell
-                raise PlaitError(f"{data.where(i)}: the {reward} reward needs text or a number in {field!r}.")
-
-    def _required(self, reward: Reward) -> list[str]:
-        try:
-            return self._ask(reward, None, IMPORT_SECONDS)
-        except TimeoutError:
-            raise PlaitError(f"Importing the reward {reward} has not ended after {IMPORT_SECONDS} s.") from None
-
-    def _ask(self, reward: Reward, arguments: dict[str, Any] | None, seconds: float) -> Any:
-        worker = self._worker = self._worker or _Worker(self.say)
-        try:
-            answer = worker.ask((reward, arguments), seconds)
-        except BaseException as error:
-            self.__exit__()  # its late answer must not be taken for the next one
-            if not isinstance(error, EOFError | ConnectionError):
-                raise
-            code = worker.process.returncode
-            cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise PlaitError(f"The process that ran the reward {reward} died: {cause}.") from None
-        if isinstance(answer, PlaitError):
-            raise answer
-        return answer
+def _name(function: Any) -> str:
+    function = getattr(function, "func", function)  # of a `functools.partial`
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that are not None."""
-    scored = [value for value in values if value is not None]
-    return statistics.fmean(scored) if scored else None
+def _pickle(functions: dict[int, Callable[..., Any]]) -> bytes:
+    """Together, so that they go on sharing their globals; by value, if they were defined in a script or a notebook."""
+    if not functions:
+        return b""
+    import cloudpickle  # type: ignore[import-untyped]
 
-
-def _combine(results: dict[str, Result], count: int, timeouts: int) -> Scores:
-    logged: dict[str, list[float]] = {}
-    for result in results.values():
-        for name, values in result.metrics.items():
-            logged.setdefault(name, []).extend(values)
-    extras = {name: values for result in results.values() for name, values in result.extras.items()}
-    if wrong := [name for name, values in extras.items() if len(values) != count]:
-        raise PlaitError(f"log_extra got {len(extras[wrong[0]])} values of {wrong[0]!r} for {count} completions.")
-    metrics = {name: sum(values) / len(values) for name, values in logged.items()}
-    return Scores({name: result.values for name, result in results.items()}, metrics, extras, timeouts)
-
-
-class _Worker:
-    """In a session of its own: Ctrl-C does not reach it, and one signal ends it with all that it started."""
-
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", WORKER, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                errors="replace",
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.relay = threading.Thread(target=self._relay, args=(say,), daemon=True)
-        self.relay.start()
-
-    def ask(self, request: Any, seconds: float) -> Any:
-        deadline = time.monotonic() + seconds
-        self.connection.send(request)
-        while not self.connection.poll(0.1):
-            if self.process.poll() is not None:  # its children may hold the connection open
-                raise EOFError
-            if time.monotonic() > deadline:
-                raise TimeoutError
-        return self.connection.recv()
-
-    def kill(self) -> None:
-        assert self.process.stdin
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.process.stdin.close()
-        self.connection.close()
-        self.relay.join(timeout=1)
-
-    def _relay(self, say: Callable[[str], None]) -> None:
-        assert self.process.stdout
-        with self.process.stdout as lines:
-            for line in lines:
-                say(line.rstrip("\n"))
+    try:
+        return cloudpickle.dumps(functions)
+    except Exception as error:  # any object's `__reduce__` may run
+        raise PlaitError(
+            f"Cannot send the reward {', '.join(map(_name, functions.values()))} to a worker process: {error}.\n"
+            "Create such an object inside the function, or give the reward as FILE.py:FUNC."
+        ) from None

@@ -8,7 +8,8 @@ import math
 import os
 import tomllib
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Self, get_args, get_origin
@@ -17,7 +18,7 @@ from plait.errors import PlaitError
 from plait.run.files import read_text
 
 URL = "URL"  # among a setting's choices, it stands for any
-KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path", list: "text"}
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 TRL_NAMES = {
     "learning_rate": "lr",
     "loss_type": "loss",
@@ -25,6 +26,8 @@ TRL_NAMES = {
     "max_steps": "steps",
     "num_generations": "group_size",
     "output_dir": "out",
+    "reward_funcs": "reward",
+    "reward_weights": "reward_weight",
     "save_steps": "save_every",
 }
 
@@ -44,6 +47,8 @@ class Setting:
     choices: tuple[str, ...] = ()
     unset: str = "none"  # what a default of None stands for
     may_change: bool = False  # when a run is continued
+    item: type = str  # of a list
+    functions: bool = False  # may a list hold them, from Python?
 
     @property
     def option(self) -> str:
@@ -69,10 +74,9 @@ class Setting:
         if value is None and self.default is None:
             return None
         if self.kind is list:
-            items = [value] if isinstance(value, str) else value
-            texts = isinstance(items, list | tuple) and all(isinstance(item, str) for item in items)
-            require(texts and bool(items), "text or a list of texts")
-            return list(items)
+            items = value if isinstance(value, list | tuple) else [value]
+            require(bool(items), f"{KINDS[self.item]} or a list of {'texts' if self.item is str else 'numbers'}")
+            return [self._check_item(item, label) for item in items]
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
         accepted = {float: (int, float), Path: (str,)}.get(self.kind, (self.kind,))
         require(isinstance(value, accepted) and isinstance(value, bool) == (self.kind is bool), KINDS[self.kind])
@@ -88,6 +92,14 @@ class Setting:
         require(self.above is None or value > self.above, f"above {self.above}")
         require(self.most is None or value <= self.most, f"at most {self.most}")
         return self.kind(value)
+
+    def _check_item(self, item: Any, label: str) -> Any:
+        if self.functions and callable(item):
+            return item
+        if isinstance(item, str):  # as the command line gives every item
+            with suppress(ValueError):
+                item = self.item(item)
+        return dataclasses.replace(self, kind=self.item, default=MISSING).check(item, label)
 
 
 def _setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
@@ -157,11 +169,31 @@ class ServeSettings(EngineSettings):
 class EvalSettings(EngineSettings):
     """What `plait eval` takes."""
 
-    data: Path = _setting("The prompts, as JSON Lines.")
-    reward: list[str] = _setting("exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD")
+    data: Path = _setting("The prompts: JSON Lines, JSON, CSV, TSV, Parquet, or hf:NAME:SPLIT.")
+    reward: list[str | Callable[..., Any]] = _setting(
+        "exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD", functions=True
+    )
     prompt_field: str = _setting("The column that holds the prompt.", "prompt", metavar="NAME")
     answer_field: str = _setting("The column that holds the right answer.", "answer", metavar="NAME")
+    prompt_template: str | None = _setting(
+        "Make the prompt from this, with each {column} filled in.", None, metavar="TEXT"
+    )
+    system_prompt: str | None = _setting("Put this system message first. It implies --chat.", None, metavar="TEXT")
+    chat: bool = _setting("Send a prompt that is text as a user's message, through the chat template.", False)
     max_new_tokens: int = _setting("The most tokens in a completion.", 512, least=1)
+    reward_weight: list[float] | None = _setting(
+        "A reward's weight in the sum. Give one for each.", None, metavar="X", unset="1", item=float
+    )
+    reward_per: list[str] | None = _setting(
+        "What one call of your reward gets. Give one for all, or one for each.",
+        None,
+        unset="step",
+        choices=("step", "group", "completion"),
+        may_change=True,
+    )
+    reward_workers: int | None = _setting(
+        "Processes for the calls per group or completion.", None, unset="the cores, up to 8", least=1, may_change=True
+    )
     reward_timeout: float = _setting(
         "The limit on one call of a reward.", 300.0, metavar="SECONDS", above=0, may_change=True
     )
@@ -188,6 +220,14 @@ class EvalSettings(EngineSettings):
     rank_timeout: float = _setting(
         "How long a rank may give no sign of life.", 60.0, metavar="SECONDS", least=3, most=86400, may_change=True
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        count = len(self.reward)
+        if self.reward_weight and len(self.reward_weight) != count:
+            raise PlaitError(f"Give one --reward-weight for each --reward: {count}, not {len(self.reward_weight)}.")
+        if self.reward_per and len(self.reward_per) not in (1, count):
+            raise PlaitError(f"Give one --reward-per, or one for each --reward: {count}, not {len(self.reward_per)}.")
 
 
 @dataclass(frozen=True, kw_only=True)

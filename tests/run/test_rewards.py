@@ -111,7 +111,7 @@ def f(completion_ids, **kwargs):
         ("return {0: 1, 1: 0}", "not a list"),
         ("return ['1', '0']", "gave '1' for a completion"),
         ("return [0, -float('inf')]", "gave -inf for a completion"),
-        ("return kwargs['gold']", "raised KeyError: 'gold'\nAt r.py, line 3: return kwargs['gold']"),
+        ("return kwargs['gold']", "raised KeyError: 'gold'\nIt was scoring rows.jsonl, line 1.\nTraceback"),
         ("raise SystemExit(3)", "raised SystemExit: 3"),
         ("os._exit(3)", "died: exit status 3"),
         ("os.kill(os.getpid(), 9)", "died: Killed"),
