@@ -93,6 +93,16 @@ def serve(*, config: Config = None, **options: Any) -> None:
         run.serve(run.ServeSettings.load(config, **_given(options)))
 
 
+@app.command()
+def report(
+    folders: Annotated[list[Path], typer.Argument(metavar="RUN_DIR...", help="Run folders, finished or not.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="[default: report.html in the first]")] = None,
+) -> None:
+    """Write one HTML page with the curves and samples of runs, side by side."""
+    with _exit_status():
+        print(printable(f"Wrote {run.report(folders, out)}"))
+
+
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A CUDA build of PyTorch says this whenever it compiles for the CPU.

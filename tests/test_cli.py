@@ -89,6 +89,10 @@ def test_a_run_that_is_terminated_and_then_killed_ends_bit_equal_to_an_unbroken_
         run.train(run.Settings(**options | {"out": "unbroken"}))
     assert task.results(out) == task.results(Path("unbroken"))
 
+    done = plait("report", str(out), "unbroken", torch=False)
+    assert (done.returncode, done.stdout) == (0, "Wrote runs/out/report.html\n")
+    assert "user: Say [red]something[/red]." in (out / "report.html").read_text()
+
 
 def test_eval_prints_only_json_and_sums_its_rewards_over_every_row(options):
     Path("noisy.py").write_text(

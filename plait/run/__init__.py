@@ -1,19 +1,21 @@
 """Everything with side effects: settings, data files, reward workers, the loop, checkpoints and the display."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from plait.run.settings import EvalSettings, ServeSettings, Settings
 
 if TYPE_CHECKING:
     from plait.run.commands import Outcome, evaluate, serve, start, train
+    from plait.run.reports import report
 
-__all__ = ["EvalSettings", "Outcome", "ServeSettings", "Settings", "evaluate", "serve", "start", "train"]
+__all__ = ["EvalSettings", "Outcome", "ServeSettings", "Settings", "evaluate", "report", "serve", "start", "train"]
+
+_HOMES = dict.fromkeys(__all__, "commands") | {"report": "reports"}
 
 
 def __getattr__(name: str) -> Any:
     """Imported late, so that `plait --help` and the reward worker start quickly."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from plait.run import commands
-
-    return getattr(commands, name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
