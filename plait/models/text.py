@@ -41,7 +41,9 @@ class Tokenizer:
         from jinja2 import TemplateError
 
         try:
-            return self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False, strftime_now=self._now.strftime)
+            return self.hf.apply_chat_template(
+                prompt, add_generation_prompt=True, tokenize=False, strftime_now=self._now.strftime
+            )
         except (TemplateError, TypeError) as error:
             raise PlaitError(f"The model's chat template refuses these messages: {error}") from None
 
