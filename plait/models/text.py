@@ -1,7 +1,6 @@
 """Text to token ids and back, as the checkpoint's own tokenizer and chat template do it."""
 
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ class Tokenizer:
         except Exception as error:  # the Rust parser raises plain Exception
             raise PlaitError(f"Cannot read the tokenizer in {folder}: {error}") from None
         self.eos_id: int | None = self.hf.eos_token_id
-        self._now = datetime.now()  # Llama's template prints the date, and a prompt must not change at midnight
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A string is used as it is; messages go through the chat template. A BOS token is never doubled."""
@@ -41,9 +39,7 @@ class Tokenizer:
         from jinja2 import TemplateError
 
         try:
-            return self.hf.apply_chat_template(
-                prompt, add_generation_prompt=True, tokenize=False, strftime_now=self._now.strftime
-            )
+            return self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
         except (TemplateError, TypeError) as error:
             raise PlaitError(f"The model's chat template refuses these messages: {error}") from None
 

@@ -132,5 +132,7 @@ def _skip(text: str, at: int) -> int:
 
 def _invalid(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"invalid JSON at column {error.colno} ({error.msg.removesuffix(' at')})."
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        place = f"before {found!r}" if found else "at the line's end"
+        return f"invalid JSON at column {error.colno}, {place} ({error.msg.removesuffix(' at')})."
     return f"{error}."

@@ -11,6 +11,7 @@ from plait.run.data import Data
 from plait.run.settings import EvalSettings
 
 ADDED_TOKENS = 16  # more than a tokenizer puts around a text
+MARGIN = 2  # a chat that fits this often is spared its template, which takes longer than reading the row
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,31 @@ class Prompts:
 
 
 def encode(data: Data, tokenizer: models.Tokenizer, config: models.Config, settings: EvalSettings) -> Prompts:
-    """Refuse a prompt that leaves no room for a completion. One that surely fits is not tokenized until it is used."""
+    """Refuse a prompt that leaves no room for a completion. One that clearly fits is not tokenized until its use."""
     ids = _Ids(data, tokenizer, config, settings)
     room = min(ids.limits.values(), default=float("inf")) - settings.max_new_tokens
     knows_all_tokens = max(tokenizer.hf.get_vocab().values()) < config.vocabulary
+    frames: dict[tuple[str, ...], int] = {}  # what the chat template adds to messages of these roles
     for row in range(len(ids)):
+        roles, size = _outline(prompt := data.prompt(row))
+        if knows_all_tokens and roles in frames and MARGIN * (frames[roles] + size) <= room:
+            continue
         try:
-            text = tokenizer.render(data.prompt(row))
+            text = tokenizer.render(prompt)
         except PlaitError as error:
             raise PlaitError(f"{data.where(row)}: {error}") from None
+        if roles:
+            frames[roles] = max(frames.get(roles, 0), _most_tokens(text) - size)
         if not (knows_all_tokens and text.strip() and _most_tokens(text) <= room):
             ids.of(row)
     return Prompts(data, ids)
+
+
+def _outline(prompt: Any) -> tuple[tuple[str, ...], int]:
+    """The roles of a chat whose messages hold only text, and the most tokens in that text. No roles for any other."""
+    if isinstance(prompt, str) or any(len(each) > 2 or "content" not in each for each in prompt):
+        return (), 0
+    return tuple(each["role"] for each in prompt), _most_tokens("".join(each["content"] for each in prompt))
 
 
 def _most_tokens(text: str) -> int:

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,18 +46,21 @@ def table(path: Path, form: PromptForm, answer_field: str) -> Rows:
 def _find_header(path: Path, top: list[str], form: PromptForm) -> tuple[int, dict[str, Any]]:
     """The first line that names the prompt's columns under some separator. What stands above it is a title."""
     separators = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-    nearest: list[str] = []
-    for index, line in enumerate(top):
-        for separator in separators:
-            # Spaces after a separator belong to the cell, unless the header has them too.
-            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
-            names = _names(next(csv.reader([line], **dialect), []), form.columns)
-            if set(form.columns) <= set(names):
-                return index, dialect
-            if len(nearest) < 2 and len(named := list(filter(None, names))) > len(nearest):
-                nearest = named
-    lacking = next(column for column in form.columns if column not in nearest)
-    raise PlaitError(f"{path}: the header has {form.missing(lacking, nearest)}")
+    readings = []
+    for index, (line, separator) in enumerate(itertools.product(top, separators)):
+        # Spaces after a separator belong to the cell, unless the header has them too.
+        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": f"{separator} " in line}
+        names = list(filter(None, _names(next(csv.reader([line], **dialect), []), form.columns)))
+        readings.append((names, index // len(separators), dialect))
+    readings.sort(key=lambda reading: -min(len(reading[0]), 2))  # a cell that stands alone may be a title
+    for names, index, dialect in readings:
+        if set(form.columns) <= set(names):
+            return index, dialect
+    # For the message: the header is as wide as most lines are.
+    width = statistics.mode([len(names) for names, _, _ in readings if len(names) > 1] or [len(readings[0][0])])
+    names, index, _ = next(reading for reading in readings if len(reading[0]) == width)
+    lacking = next(column for column in form.columns if column not in names)
+    raise PlaitError(f"{path}, line {index + 1}: {form.missing(lacking, names)}")
 
 
 def _names(titles: list[str], wanted: list[str]) -> list[str]:
@@ -86,7 +90,7 @@ def _records(path: Path, lines: Iterable[str], above: int, dialect: dict[str, An
 
 def _row(header: list[str], cells: list[str], form: PromptForm) -> dict[str, Any]:
     if any(header[len(cells) :]):
-        raise ValueError(f"the row has only {len(cells)} of the header's {len(header)} cells.")
+        raise ValueError(f"the row has only {len(cells)} of the header's {len(header)} cells: {cells!r:.60}.")
     row: dict[str, Any] = {}
     for place, (name, cell) in enumerate(itertools.zip_longest(header, cells), 1):
         if name:
