@@ -13,10 +13,11 @@ from torch.overrides import TorchFunctionMode
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx.scope import Like
-from plait.fx.source import user_line
+from plait.fx.source import torch_call, user_line
 from plait.torch_private import (
     Recording,
     autocast_active,
+    dynamo_errors,
     in_custom_function,
     is_custom_function_call,
     transforms_active,
@@ -35,6 +36,14 @@ class Observer(TorchFunctionMode):
 
     def __init__(self, whole_ops: bool) -> None:
         self.whole_ops, self.recording = whole_ops, Recording()
+
+    def __exit__(self, kind: Any, error: Any, raised: Any) -> None:
+        super().__exit__(kind, error, raised)
+        if isinstance(error, dynamo_errors()):  # `torch.cond` and its kin compile their branches by themselves
+            what, line = torch_call(raised), user_line(raised)
+            raise PlaitError(
+                f"jit cannot trace {what}, at {line}. Use torch.where for a choice, and plait.scan for a loop."
+            ) from None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -1,6 +1,7 @@
 """Finds the line of the user's code, or of a model's, that is being traced."""
 
 import inspect
+import itertools
 import os
 import traceback
 from pathlib import Path
@@ -20,3 +21,10 @@ def user_line(raised: TracebackType | None = None) -> str:
     frames = reversed(list(traceback.walk_tb(raised))) if raised else traceback.walk_stack(inspect.currentframe())
     places = ((frame.f_code.co_filename, line) for frame, line in frames)
     return next((f"{file}:{line}" for file, line in places if not file.startswith(_COMPILER)), "an unknown line")
+
+
+def torch_call(raised: TracebackType) -> str:
+    """The name of the PyTorch function that was called at `user_line(raised)`."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(raised)]
+    inner = list(itertools.takewhile(lambda code: code.co_filename.startswith(_COMPILER), reversed(codes)))
+    return f"torch.{inner[-1].co_name}" if inner else "this call"

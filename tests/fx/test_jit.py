@@ -180,6 +180,8 @@ class Plain:
         (lambda x: setattr(x, "data", x * 2), "assignment to .data"),
         (lambda x: torch.rand(2, generator=torch.Generator()), "torch.Generator"),
         (torch.autocast("cpu")(lambda x: x @ x), "autocast"),
+        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), r"torch.cond, at .*test_jit\.py:\d+"),
+        (lambda x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,)), "torch.while_loop, at"),
         (lambda x: Plain(x + 1), "tensors in a Plain"),
     ],
 )
