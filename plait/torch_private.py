@@ -204,3 +204,27 @@ def flash_attention_backward(
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
         grad, q, k, v, out, lse, 0.0, causal, scale=1.0
     )
+
+
+def fake_mode_of(fake: Tensor) -> Any:
+    """The context in which ops on `fake` work out their results' types."""
+    return fake.fake_mode  # type: ignore[attr-defined]
+
+
+def signature_of(op: Any) -> str:
+    """An op's schema without its name, such as `(Tensor x, float eps) -> Tensor`."""
+    return "".join(str(op._schema).partition("(")[1:])
+
+
+def parameters_of(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def dynamo_errors() -> type[Exception]:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def defaults_filled(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    return *args, *(argument.default_value for argument in op._schema.arguments[len(args) :])

@@ -26,6 +26,14 @@ def _is_identity(node: fx.Node) -> bool:
 def _rule(node: fx.Node) -> None:
     if _is_identity(node):
         node.replace_all_uses_with(node.all_input_nodes[0])
+    elif (
+        (args := match(node, aten.detach_.default))
+        and match(node.prev, aten.lift_fresh_copy.default)
+        and args[0] is node.prev
+    ):
+        # `torch.tensor` ends with this, which would count as a write that nothing may be moved past.
+        node.replace_all_uses_with(args[0])
+        node.graph.erase_node(node)
     elif args := match(node, aten.linear.default):
         x, weight, bias = args
         plain = value(weight).ndim == 2 and (bias is None or value(bias).shape == value(weight).shape[:1])

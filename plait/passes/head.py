@@ -1,6 +1,6 @@
 """Fuses the head with what reads its log-probabilities, so that tokens × vocabulary logits never exist."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -8,69 +8,135 @@ from torch import fx
 from plait import ops
 from plait.fx import Program
 from plait.fx.graph import pick
-from plait.ops import fused
-from plait.passes.matching import insert, learned, match, movable, value
+from plait.ops import batched, fused
+from plait.passes.matching import Miss, emit, explaining, insert, learned, match, movable, name, shape, value
+from plait.passes.spelling.views import aten, is_last, is_tensor, uncast
 
-aten = torch.ops.aten
+_PICKS = (aten.slice.Tensor, aten.select.int, aten.index_select.default)
+_RESHAPES = (aten.view.default, aten.reshape.default)
+
+
+class _Head(NamedTuple):
+    """`log_softmax(steps(hidden @ weight.T) / temperature)`, where the steps only choose and arrange rows."""
+
+    product: fx.Node
+    hidden: fx.Node
+    weight: fx.Node
+    steps: list[fx.Node]
+    temperature: fx.Node | float
 
 
 def fuse_head(program: Program) -> Program:
     """Find `log_softmax(linear(hidden, weight) / temperature)` that is read only by a gather, an entropy or a draw."""
-    return program.rewrite("fuse_head", _rule)
+    return program.rewrite("fuse_head", explaining(_rule))
 
 
 def _rule(logprobs: fx.Node) -> str | None:
-    if not (head := _head(logprobs)):
+    gathers = [user for user in logprobs.users if match(user, aten.gather.default)[:1] == [logprobs]]
+    if not match(logprobs, aten.log_softmax.int) or not gathers:
         return None
-    first, *operands = head
-    gathers = [user for user in logprobs.users if _is_gather(user, logprobs)]
+    head, gather = _head(logprobs), gathers[0]
+    _, dim, index, _ = match(gather, aten.gather.default)
     draws = [user for user in logprobs.users if match(user, ops.sample)]
     entropy = _entropy(logprobs)
-    if len(gathers) != 1 or set(logprobs.users) != {*gathers, *draws, *entropy[:2]}:
-        return None
-    gather, index = gathers[0], match(gathers[0], aten.gather.default)[2]
-    if not movable([first, gather, *draws, *entropy]):
-        return None
+    if others := [user for user in logprobs.users if user not in (gather, *draws, *entropy[:2])]:
+        raise Miss(f"{name(others[0])} reads it too")
+    if not is_last(dim, logprobs) or shape(index) != [*shape(logprobs)[:-1], "1"]:
+        raise Miss("the gather does not take one token from each row")
+    if not movable([head.product, gather, *draws, *entropy]):
+        raise Miss("a tensor is written between the linear and the gather")
 
     if not draws:
         first_use = min([gather, *(entropy[-1].users if entropy else ())])
         if index > first_use:
-            return None
-        _fuse(first_use, fused.head_logprobs, (*operands, index), [gather, *entropy[-1:]])
+            raise Miss("its entropy is used before the targets are known")
+        if _is_packed(head, logprobs):
+            _fuse(first_use, fused.head_logprobs, (*head[1:3], head.temperature, index), [gather, *entropy[-1:]])
+        else:
+            _fuse_batched(first_use, head, index, [gather, *entropy[-1:]])
         return "head_logprobs" + " with entropy" * bool(entropy)
     drawn = len(draws) == 1 and match(index, aten.unsqueeze.default) in ([draws[0], 1], [draws[0], -1])
-    if drawn and not entropy and not learned(logprobs):
-        _fuse(draws[0], fused.head_sample, (*operands, draws[0].args[1]), [draws[0], gather])
-        return "head_sample"
-    return None
+    if not drawn or entropy or learned(logprobs) or not _is_packed(head, logprobs):
+        raise Miss("a draw is fused only with its own log-probability, a temperature for each row, and no gradient")
+    _fuse(draws[0], fused.head_sample, (*head[1:3], head.temperature, draws[0].args[1]), [draws[0], gather])
+    return "head_sample"
 
 
-def _head(logprobs: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node, fx.Node] | None:
-    """The linear node, then its hidden states [rows, width] and weight, and the temperature [rows, 1]."""
-    softmax = match(logprobs, aten.log_softmax.int)
-    if not softmax or value(logprobs).ndim != 2 or softmax[1] not in (1, -1) or softmax[2] is not None:
+def _head(logprobs: fx.Node) -> _Head:
+    logits, dim, _ = match(logprobs, aten.log_softmax.int)
+    if not is_last(dim, logprobs):
+        raise Miss("it is not over the last axis")
+    steps: list[fx.Node] = []
+    temperatures: list[Any] = []
+    dtype = min(value(logits).dtype, value(logprobs).dtype, key=lambda dtype: dtype.itemsize)
+    while True:
+        if (args := match(logits, aten.to.dtype)) and _widens(args[0], logits):
+            logits = args[0]
+        elif (earlier := uncast(logits, dtype)) is not logits:
+            logits = earlier
+        elif not temperatures and (temperature := _temperature(logits, bool(steps))) is not None:
+            temperatures.append(temperature)
+            logits = logits.args[0]
+        elif _arranges_rows(logits):
+            steps.insert(0, logits)
+            logits = logits.args[0]
+        else:
+            break
+    hidden, weight = _product(logits)
+    if dtype.itemsize < value(logits).dtype.itemsize or value(logprobs).dtype.itemsize > max(4, value(logits).itemsize):
+        raise Miss("it is not computed in the precision of the linear, or in float32")
+    return _Head(logits, hidden, weight, steps, (*temperatures, 1.0)[0])
+
+
+def _widens(before: fx.Node, after: fx.Node) -> bool:
+    return value(before).is_floating_point() and value(after).dtype == torch.float32 and value(before).itemsize < 4
+
+
+def _temperature(node: fx.Node, rearranged: bool) -> fx.Node | float | None:
+    if not (args := match(node, aten.div.Tensor, aten.mul.Tensor)):
         return None
-    if not (scaled := match(softmax[0], aten.div.Tensor)) or not isinstance(scaled[1], fx.Node):
+    by, divides = args[1], node.target is aten.div.Tensor
+    if isinstance(by, int | float):
+        return None if by <= 0 else float(by) if divides else 1 / by
+    if not divides or not is_tensor(by):
         return None
-    logits, temperature = scaled
-    if (cast := match(logits, aten.to.dtype)) and cast[1] == torch.float32:
-        logits = cast[0]
-    linear = match(logits, ops.linear)
-    if not linear or linear[2:] != [None, 1] or value(linear[0]).ndim != 2:
-        return None
-    per_row = _shape(temperature) == [_shape(linear[0])[0], "1"] and not learned(temperature)
-    if not per_row or value(logprobs).dtype != torch.promote_types(value(logits).dtype, torch.float32):
-        return None
-    return logits, linear[0], linear[1], temperature
+    if learned(by):
+        raise Miss("its temperature is learned")
+    if shape(by)[-1:] not in ([], ["1"]) or shape(args[0]) != shape(node) or (rearranged and shape(by)):
+        raise Miss("its temperature is not one number for each row")
+    return by
 
 
-def _shape(node: fx.Node) -> list[str]:
-    return [str(size) for size in value(node).shape]
+def _arranges_rows(node: fx.Node) -> bool:
+    if args := match(node, *_PICKS):
+        return not is_last(args[1], args[0])
+    if args := match(node, aten.flatten.using_ints):
+        return not is_last(args[2], args[0])
+    args = match(node, *_RESHAPES)
+    return bool(args) and shape(args[0])[-1:] == shape(node)[-1:] and shape(node)[-1].isdigit()
 
 
-def _is_gather(node: fx.Node, logprobs: fx.Node) -> bool:
-    args = match(node, aten.gather.default)
-    return bool(args) and args[1] in (1, -1) and _shape(args[2]) == [_shape(logprobs)[0], "1"]
+def _product(node: fx.Node) -> tuple[fx.Node, fx.Node]:
+    if args := match(node, ops.linear):
+        if args[2:] != [None, 1]:
+            raise Miss("the linear has a bias" if args[2] else "the linear is cut into leaves")
+        return args[0], args[1]
+    if args := match(node, aten.matmul.default):
+        turned = match(args[1], aten.t.default, aten.numpy_T.default, aten.mT.default)
+        if turned and value(turned[0]).ndim == 2 and movable([args[1], node]):
+            return args[0], turned[0]
+    raise Miss(f"its input comes from {name(node)}, and not from a linear")
+
+
+def _is_packed(head: _Head, logprobs: fx.Node) -> bool:
+    """Whether the operands and the results are those of the fused ops already."""
+    return (
+        not head.steps
+        and isinstance(head.temperature, fx.Node)
+        and shape(head.temperature) == [shape(logprobs)[0], "1"]
+        and value(logprobs).ndim == 2
+        and value(logprobs).itemsize >= 4
+    )
 
 
 def _entropy(logprobs: fx.Node) -> list[fx.Node]:
@@ -81,7 +147,7 @@ def _entropy(logprobs: fx.Node) -> list[fx.Node]:
     if len(chain) < 4:
         return []
     exp, product, total, negated = chain
-    summed = match(total, aten.sum.dim_IntList)[1:] in ([[-1], False, None], [[1], False, None])
+    summed = match(total, aten.sum.dim_IntList)[1:] in ([[dim], False, None] for dim in (-1, value(exp).ndim - 1))
     multiplied = match(product, aten.mul.Tensor) in ([exp, logprobs], [logprobs, exp])
     return chain if multiplied and summed and match(negated, aten.neg.default) else []
 
@@ -91,3 +157,20 @@ def _fuse(at: fx.Node, op: Any, args: tuple[Any, ...], replaced: list[fx.Node]) 
     node.meta["source"] = replaced[0].meta["source"]
     for i, old in enumerate(replaced):
         old.replace_all_uses_with(pick(node, i, value(old)))
+
+
+def _fuse_batched(at: fx.Node, head: _Head, index: fx.Node, replaced: list[fx.Node]) -> None:
+    """The steps choose the rows of the hidden states instead, and the fused op gets those as one axis."""
+    hidden = head.hidden
+    for step in head.steps:
+        rest = match(step, step.target)[1:]
+        if step.target in _RESHAPES:
+            hidden = emit(at, aten.reshape.default, hidden, [*rest[0][:-1], value(hidden).shape[-1]])
+        else:
+            hidden = emit(at, step.target, hidden, *rest)  # type: ignore[arg-type]
+    rows, targets = (emit(at, batched.pack_rows, x) for x in (hidden, index))
+    node = emit(at, fused.head_logprobs, rows, head.weight, emit(at, batched.per_row, head.temperature, index), targets)
+    node.meta["source"] = replaced[0].meta["source"]
+    for i, old in enumerate(replaced):
+        result = pick(node, i, value(node)[i])
+        old.replace_all_uses_with(emit(at, batched.unpack_rows, result, index, value(old).dtype))

@@ -1,12 +1,43 @@
-"""What the fusion passes share: reading a node's arguments, and putting a fused op in place."""
+"""What passes are written with: reading a node's arguments, putting an op in its place, and saying why not."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
+from plait import tree
 from plait.fx.graph import between, has_effect
-from plait.torch_private import arguments
+from plait.fx.program import Pass, Program
+from plait.torch_private import arguments, fake_mode_of
+
+Rule = Callable[[fx.Node], str | None]
+
+
+class Miss(Exception):
+    """Why a chain that looks like a pattern is not rewritten. It is raised before the graph is changed."""
+
+
+def explaining(f: Rule) -> Rule:
+    """`f`, with each `Miss` turned into a note."""
+
+    def explained(node: fx.Node) -> str | None:
+        try:
+            return f(node)
+        except Miss as reason:
+            return f"{name(node)} at {source(node)} is left alone, as {reason}"
+
+    return explained
+
+
+def rule(f: Rule) -> Pass:
+    """A pass that calls `f` on each node in order. `f` edits the graph and says what it did, or gives None."""
+
+    def run(program: Program) -> Program:
+        return program.rewrite(f.__name__, explaining(f))
+
+    run.__name__ = f.__name__
+    return run
 
 
 def match(node: Any, *ops: Any) -> list[Any]:
@@ -17,6 +48,22 @@ def match(node: Any, *ops: Any) -> list[Any]:
 def value(node: fx.Node) -> Tensor:
     """The node's fake tensor."""
     return node.meta["val"]
+
+
+def shape(node: fx.Node) -> list[str]:
+    """The node's sizes as text, which compares symbols without assuming anything of them."""
+    return [str(size) for size in value(node).shape]
+
+
+def name(node: fx.Node) -> str:
+    """What a message calls the node: its op, or an input's label."""
+    if node.op == "placeholder":
+        return f"the input `{node.meta.get('label', node.name)}`"
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def source(node: fx.Node) -> str:
+    return node.meta.get("source", "an unknown line")
 
 
 def learned(node: fx.Node) -> bool:
@@ -38,7 +85,18 @@ def insert(before: fx.Node, op: Callable[..., Any], args: Sequence[Any]) -> fx.N
     return node
 
 
+def emit(before: fx.Node, f: Callable[..., Any], *args: Any) -> fx.Node:
+    """A new node for `f(*args)`, with its type worked out. `f` is an op, or any pure function of tensors."""
+    node = insert(before, f, args)
+    with fake_mode_of(tree.tensors([value(each) for each in node.all_input_nodes])[0]), torch.no_grad():
+        result = f(*fx.map_arg(args, value))
+    real = any(x.is_floating_point() or x.is_complex() for x in tree.tensors(result))
+    node.meta.update(val=result, learned=real and any(map(learned, node.all_input_nodes)))
+    return node
+
+
 def substitute(old: fx.Node, op: Callable[..., Any], args: Sequence[Any]) -> None:
+    """Make `op(*args)`, which has the type of `old`, take its place."""
     new = insert(old, op, args)
     new.meta.update(old.meta)
     old.replace_all_uses_with(new)

@@ -1,4 +1,4 @@
-"""Replaces each op with the target's kernel for it, and records the choice."""
+"""Replaces each op with the target's kernel for it, and records the choice in a note and in `meta["kernel"]`."""
 
 import warnings
 from functools import partial
@@ -15,26 +15,25 @@ from plait.target import Target
 
 def select_kernels(program: Program, strict: bool = False) -> Program:
     """An op without a kernel runs as its reference, which is slower and not batch-invariant; `strict` refuses that."""
-    return program.rewrite("select_kernels", partial(_rule, program.target, strict))
+    served = [kernel.op for kernel in kernels.available(program.target)]
+    return program.rewrite("select_kernels", partial(_rule, program.target, served, strict))
 
 
-def _rule(target: Target, strict: bool, node: fx.Node) -> str | None:
+def _rule(target: Target, served: list[Any], strict: bool, node: fx.Node) -> str | None:
     if (op := node.meta.get("ends_reference")) is not None:
         return _fall_back(_name(op), target, "the function uses a torch.func transform", strict)
-    candidates = [kernel for kernel in kernels.available(target) if kernel.op is node.target]
-    if not candidates and getattr(node.target, "namespace", None) != "plait":
+    if getattr(node.target, "namespace", None) != "plait" and node.target not in served:
         return None
     name, args = _name(node.target), match(node, node.target)
     fakes = fx.map_arg(args, value)
+    kernel, reason = kernels.choose(node.target, target, fakes)
+    if kernel is None:
+        own = node.target.namespace != "plait"  # type: ignore[union-attr]
+        return f"{name} stays PyTorch's ({reason})" if own else _fall_back(name, target, reason, strict)
+    node.target, node.args, node.kwargs, node.meta["kernel"] = kernel.call, tuple(args), {}, kernel
+    kind = "the batch-invariant" if kernel.invariant else "a batch-dependent"
     dtype = str(fakes[0].dtype).removeprefix("torch.")
-    reason = "there is none for this op"
-    for kernel in candidates:
-        refusal = kernel.refuses(*fakes) if fakes[0].dtype in kernel.dtypes else f"it does not take {dtype}"
-        if refusal is None:
-            node.target, node.args, node.kwargs = kernel.call, tuple(args), {}
-            return f"{name} -> {kernel.name}, the batch-invariant kernel for {dtype} on {target}"
-        reason = f"{kernel.name} is refused, as {refusal}"
-    return _fall_back(name, target, reason, strict)
+    return f"{name} -> {kernel.name}, {kind} kernel for {dtype} on {target}" + f" ({reason})" * bool(reason)
 
 
 def _name(op: Any) -> str:

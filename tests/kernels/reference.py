@@ -4,8 +4,10 @@ import itertools
 
 import torch
 
-# The largest error, relative to the largest expected value: a few roundings, and in float32 a long sum's as well.
-TOLERANCE = {torch.float32: 5e-6, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+from plait.kernels import Kernel, check, checking
+from plait.kernels.checking import widened
+
+__all__ = ["widened"]
 
 
 def randn(*shape, dtype, scale=1.0):
@@ -24,8 +26,7 @@ def transposed(x):
 
 
 def assert_close(actual, expected, dtype):
-    assert actual.shape == expected.shape
-    assert (actual.double() - expected).abs().max() <= TOLERANCE[dtype] * expected.abs().max()
+    assert checking.difference(actual, expected, dtype) is None
 
 
 def assert_same_bits(a, b):
@@ -34,27 +35,12 @@ def assert_same_bits(a, b):
 
 
 def differentiate(function, args, dtype, used=(0,)):
-    """The outputs in `used`, then the gradients of the arguments that require one, for seeded cotangents."""
-    outputs = function(*args)
-    outputs = [outputs[i] for i in used] if isinstance(outputs, tuple) else [outputs]
-    seed = torch.Generator(outputs[0].device).manual_seed(1)
-    cotangents = [torch.randn(x.shape, generator=seed).to(dtype).to(x.dtype) for x in outputs]
-    leaves = [x for x in args if torch.is_tensor(x) and x.requires_grad]
-    return [*outputs, *(torch.autograd.grad(outputs, leaves, cotangents) if leaves else [])]
-
-
-def widened(args):
-    floating = lambda x: torch.is_tensor(x) and x.is_floating_point()  # noqa: E731
-    return [x.detach().double().requires_grad_(x.requires_grad) if floating(x) else x for x in args]
+    return checking.differentiate(function, args, dtype, used)
 
 
 def assert_matches(kernels, op, *args, used=(0,)):
-    """Values and gradients agree with the op's in float64. Returns the kernel's."""
-    dtype = args[0].dtype
-    actual = differentiate(kernels[op], args, dtype, used)
-    for ours, exact in zip(actual, differentiate(op, widened(args), dtype, used), strict=True):
-        assert_close(ours, exact, dtype)
-    return actual
+    """Values and gradients agree with the op's in float64. Returns the kernel's. Invariance has tests of its own."""
+    return check(Kernel(op, kernels[op], (args[0].dtype,), invariant=False), *args, used=used)
 
 
 def peak_bytes(profile):
