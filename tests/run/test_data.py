@@ -1,3 +1,4 @@
+import hashlib
 import re
 
 import pytest
@@ -43,6 +44,13 @@ def test_rows_arrive_unaltered_however_the_file_was_saved(tmp_path, text):
 def test_a_bad_row_is_refused_with_file_line_and_cause(tmp_path, line, message):
     with pytest.raises(PlaitError, match=re.escape(f"rows.jsonl, line 3: {message}")):
         read(tmp_path, b'{"prompt": "a"}\n\n' + line + b'\n{"prompt": "a"}\n')
+
+
+def test_the_fingerprint_is_the_one_that_stored_runs_hold(tmp_path):
+    stored = rb'{"answer": 7, "prompt": "\u00e9"}{"prompt": "b"}'
+    assert (
+        read(tmp_path, '{"prompt":"é","answer":7}\n{"prompt":"b"}').fingerprint() == hashlib.sha256(stored).hexdigest()
+    )
 
 
 def test_a_file_without_rows_is_refused(tmp_path):

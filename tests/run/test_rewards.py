@@ -112,6 +112,8 @@ def f(completion_ids, **kwargs):
         ("return ['1', '0']", "gave '1' for a completion"),
         ("return [0, -float('inf')]", "gave -inf for a completion"),
         ("return kwargs['gold']", "raised KeyError: 'gold'\nIt was scoring rows.jsonl, line 1.\nTraceback"),
+        ("kwargs['log_extra']('x', [1]); return [0, 1]", "gave log_extra 1 values of 'x' for 2 completions"),
+        ("import signal, time; signal.alarm(1); time.sleep(600)", "died: Alarm clock"),
         ("raise SystemExit(3)", "raised SystemExit: 3"),
         ("os._exit(3)", "died: exit status 3"),
         ("os.kill(os.getpid(), 9)", "died: Killed"),
@@ -157,7 +159,7 @@ SPINS_ONCE = """
 import os, pathlib, re, subprocess
 def f(**kwargs):
     if not os.path.exists("pids"):
-        child = subprocess.Popen(["sleep", "600"])
+        child = subprocess.Popen(["sleep", "600"], start_new_session=os.uname().sysname == "Linux")
         pathlib.Path("new").write_text(f"{os.getpid()} {child.pid}")
         os.rename("new", "pids")
         re.match("(a+)+$", "a" * 100 + "b")  # holds the interpreter's lock for ever

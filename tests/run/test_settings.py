@@ -43,6 +43,10 @@ def test_evaluation_takes_its_part_of_a_training_file(tmp_path):
         ("lr = nan", "lr must be finite"),
         ("loss = 'gpro'", "loss must be dapo or grpo, not 'gpro'. Did you mean grpo?"),
         ("reward = []", "reward must be text or a list of texts"),
+        ("reward = [1]", "reward must be text, not 1"),
+        ("reward_weight = [1, 'half']", "reward_weight must be a number, not 'half'"),
+        ("reward_weight = [inf]", "reward_weight must be finite"),
+        ("reward_per = 'grop'", "Did you mean group?"),
         ("out = ''", "out must be a path"),
         ("steps = 1\nsteps 3", "line 2"),
     ],
@@ -56,6 +60,10 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, message):
 def test_python_callers_are_checked_too():
     with pytest.raises(PlaitError, match="--beta must be at least 0, not -1"):
         Settings(**REQUIRED, beta=-1)
+    with pytest.raises(PlaitError, match="one --reward-weight for each --reward: 1, not 2"):
+        Settings(**REQUIRED, reward_weight=[1, 2])
+    with pytest.raises(PlaitError, match="one for each --reward: 1, not 2"):
+        Settings(**REQUIRED, reward_per=["step", "group"])
 
 
 def test_the_manual_lists_a_servers_own_settings():
