@@ -55,6 +55,12 @@ def _find_header(path: Path, top: list[str], form: PromptForm) -> tuple[int, dic
     readings.sort(key=lambda reading: -min(len(reading[0]), 2))  # a cell that stands alone may be a title
     for names, index, dialect in readings:
         if set(form.columns) <= set(names):
+            above = next(csv.reader(top[index - 1 : index], **dialect), [])
+            if 1 < len(names) == sum(bool(cell.strip()) for cell in above):  # this may be a row that holds the name
+                raise PlaitError(
+                    f"{path}, line {index + 1}: this names {form.columns[0]!r}, but the line above is as wide.\n"
+                    "Put an empty line under a title. If the header is further up, name one of its columns instead."
+                )
             return index, dialect
     # For the message: the header is as wide as most lines are.
     width = statistics.mode([len(names) for names, _, _ in readings if len(names) > 1] or [len(readings[0][0])])

@@ -108,6 +108,7 @@ def test_parquet_values_that_json_lacks_stay_and_are_fingerprinted():
         ("d.csv", "prompt,answer\na,1\nprompt,answer\n", "line 3: the header stands here again"),
         ("d.csv", "prompt,a,a\nb,1,2\n", "line 1: two columns are named 'a'"),
         ("d.csv", "Quiz, 3\nq;answer;n\na;1;2\n", "line 2: no column 'prompt' among ['q', 'answer', 'n']"),
+        ("d.csv", "text,kind\na,prompt\nb,c\n", "line 2: this names 'prompt', but the line above is as wide"),
         ("d.csv", "prompt,answer\n,1\n", "line 2: 'prompt' is empty"),
         ("d.csv", "prompt\n\"[{'role': 'user'}]\"\n", "line 2: 'prompt' holds messages that are not JSON"),
         ("d.csv", b"prompt\ncaf\xe9\n", "line 2: this is not UTF-8"),
