@@ -7,11 +7,24 @@ if TYPE_CHECKING:
     from plait.errors import PlaitError
     from plait.fx import Microbatches, map_leaves, scan, sum_leaves, value_and_grad
     from plait.passes import jit
+    from plait.sharding import Mesh, gather, shard
 
-__all__ = ["Microbatches", "PlaitError", "jit", "map_leaves", "scan", "sum_leaves", "value_and_grad"]
+__all__ = [
+    "Mesh",
+    "Microbatches",
+    "PlaitError",
+    "gather",
+    "jit",
+    "map_leaves",
+    "scan",
+    "shard",
+    "sum_leaves",
+    "value_and_grad",
+]
 
 _HOMES = dict.fromkeys(__all__, "plait.fx") | {"PlaitError": "plait.errors", "jit": "plait.passes"}
-_MODULES = ("fx", "models", "ops", "optim", "passes", "rl", "rollout", "run", "tree")
+_HOMES |= dict.fromkeys(["Mesh", "gather", "shard"], "plait.sharding")
+_MODULES = ("fx", "models", "ops", "optim", "passes", "rl", "rollout", "run", "sharding", "tree")
 
 
 def __getattr__(name: str) -> Any:

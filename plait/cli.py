@@ -3,8 +3,6 @@
 import inspect
 import io
 import json
-import logging
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -16,6 +14,7 @@ import typer
 
 from plait import run
 from plait.errors import PlaitError
+from plait.run.display import quiet_libraries
 from plait.run.settings import EngineSettings, Setting
 from plait.run.signals import Stopped
 from plait.run.text import printable, summary
@@ -104,9 +103,7 @@ def report(
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    # A CUDA build of PyTorch says this whenever it compiles for the CPU.
-    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
+    quiet_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as on standard error: no text may end a run
     app(prog_name="plait")

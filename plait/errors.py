@@ -3,3 +3,5 @@
 
 class PlaitError(Exception):
     """A mistake that the user can fix. Its message names the cause, and the command line shows no traceback."""
+
+    shared = False  # do all ranks raise it at the same point, so that none is left waiting?

@@ -5,11 +5,13 @@ The compiler's modules take seconds to import, so each is imported where it is u
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import SymInt, Tensor, fx
 from torch._functorch.autograd_function import custom_function_call
 from torch.utils import _pytree as pytree
@@ -20,6 +22,25 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 unobserved = torch._C.DisableTorchFunction  # reading a size within it passes through no mode
 transforms_active = torch._C._are_functorch_transforms_active
 autocast_active = torch._C._is_any_autocast_enabled
+
+
+# PyTorch 2.14 has renamed it, and warns of the old name.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
+
+def process_group(store: dist.Store, rank: int, size: int, device: torch.device) -> dist.ProcessGroup:
+    """A group for `device` that needs no default group, and only its own members. The caller limits its waits."""
+    group, kinds, never = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType, timedelta(days=365)
+    backend: Any
+    if device.type == "cpu":
+        kind, backend = kinds.GLOO, dist.ProcessGroupGloo(store, rank, size, never)
+    else:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(minutes=30)  # the host does not wait, so NCCL's watchdog has to
+        kind, backend = kinds.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+    return group
 
 
 def in_custom_function() -> bool:
@@ -122,6 +143,13 @@ class Recording:
                     table[x] = source
 
 
+def on_symbols() -> AbstractContextManager[Any]:
+    """Outside a trace, ops take fake tensors of symbolic sizes only within this context."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 def data_dependence_errors() -> tuple[type[Exception], ...]:
     from torch._subclasses.fake_tensor import DataDependentOutputException
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -131,6 +159,15 @@ def data_dependence_errors() -> tuple[type[Exception], ...]:
 
 def expression(size: SymInt) -> Any:
     return size.node.expr
+
+
+def size_at(size: int | SymInt, symbols: int | None = None) -> int:
+    """`size` in the traced call, or where all its symbols have the value `symbols`. It adds no condition on them."""
+    if isinstance(size, int):
+        return size
+    if symbols is None and size.node.hint is not None:
+        return int(size.node.hint)
+    return int(size.node.expr.subs(dict.fromkeys(size.node.expr.free_symbols, symbols or 0)))
 
 
 def never_negative(value: SymInt) -> bool:

@@ -14,11 +14,30 @@ flatten = pytree.tree_flatten
 unflatten = pytree.tree_unflatten
 
 
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a `node` that is part of its structure, and no child."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
 @dataclass_transform(frozen_default=True)
 def node(cls: type[T]) -> type[T]:
-    """Make `cls` a frozen dataclass whose fields are the children of a pytree node."""
+    """Make `cls` a frozen dataclass whose fields are the children of a pytree node. One that is None is no child."""
     cls = dataclasses.dataclass(frozen=True, eq=False)(cls)
-    pytree.register_dataclass(cls, serialized_type_name=f"{cls.__module__}.{cls.__qualname__}")
+    is_static = {field.name: "static" in field.metadata for field in dataclasses.fields(cls) if field.init}  # type: ignore[arg-type]
+
+    def take_apart(value: T) -> tuple[list[Any], Any]:
+        fields = {name: getattr(value, name) for name in is_static}
+        fixed = {name: fields.pop(name) for name in is_static if is_static[name] or fields[name] is None}
+        return list(fields.values()), (tuple(fields), tuple(fixed.items()))
+
+    def with_keys(value: T) -> tuple[list[Any], Any]:
+        children, context = take_apart(value)
+        return list(zip((pytree.GetAttrKey(name) for name in context[0]), children, strict=True)), context
+
+    def put_together(children: Any, context: Any) -> T:
+        return cls(**dict(zip(context[0], children, strict=True)), **dict(context[1]))
+
+    pytree.register_pytree_node(cls, take_apart, put_together, flatten_with_keys_fn=with_keys)
     return cls
 
 
@@ -41,9 +60,9 @@ def hides_tensors(leaf: Any) -> bool:
     return not isinstance(leaf, Tensor) and bool(tensors(getattr(leaf, "__dict__", None)))
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
     """The leaves by their dotted paths, such as `layers.0.q.weight`."""
-    paths, _ = pytree.tree_flatten_with_path(tree)
+    paths, _ = pytree.tree_flatten_with_path(tree, is_leaf)
     named = {".".join(str(key).strip(".[]'") for key in path): leaf for path, leaf in paths}
     # Keys with dots of their own can spell one path twice.
     return named if len(named) == len(paths) else {pytree.keystr(path): leaf for path, leaf in paths}

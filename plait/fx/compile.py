@@ -1,4 +1,4 @@
-"""Makes a program fast: each run of ordinary nodes, between the nodes that own a sub-graph, goes to `torch.compile`."""
+"""Makes a program fast: each run of ordinary nodes, between regions and collectives, goes to `torch.compile`."""
 
 import functools
 import hashlib
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor, fx
 
-from plait.fx.graph import clone, extract, inputs, is_region, is_result, pick
+from plait.fx.graph import clone, extract, inputs, is_eager, is_result, pick
 from plait.fx.trace import SIZE
 from plait.torch_private import inductor, mark_dynamic, never_negative
 
@@ -28,17 +28,22 @@ INDUCTOR = {
 def compile_graph(graph: fx.Graph) -> Callable[..., list[Any]]:
     graph = clone(graph, compile_graph)
     calls = [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]
-    for ordinary, nodes in itertools.groupby(calls, lambda node: node.op == "call_function" and not is_region(node)):
-        if ordinary:
-            _replace(graph, list(nodes))
+    for ordinary, nodes in itertools.groupby(calls, lambda node: node.op == "call_function" and not is_eager(node)):
+        if ordinary and not all(map(_is_view, run := list(nodes))):
+            _replace(graph, run)
     return fx.GraphModule({}, graph).forward
+
+
+def _is_view(node: fx.Node) -> bool:
+    """A run of these alone, as between two collectives, is not worth compiling."""
+    return node.target in (aten.reshape.default, aten.unsqueeze.default, aten.select.int)
 
 
 def _is_free(node: fx.Node) -> bool:
     """Picking a result, or reading the size of one, is left to Python."""
     if node.target is SIZE:
         return all(source.op == "placeholder" or is_result(source) for source in node.all_input_nodes)
-    return is_result(node)
+    return is_result(node) or node.meta.get("free", False)
 
 
 def _replace(graph: fx.Graph, nodes: list[fx.Node]) -> None:

@@ -14,6 +14,7 @@ from plait.errors import PlaitError
 from plait.fx.graph import Region, add_input, clone, has_effect, inputs, is_result, outputs, pick, prune, results
 from plait.fx.loops import Scan
 from plait.fx.program import Program
+from plait.sharding import world
 
 aten = torch.ops.aten
 
@@ -36,6 +37,7 @@ class Commit(Region):
             return x.clone() if isinstance(x, Tensor) and x.untyped_storage().data_ptr() in storages else x
 
         read = detached(read)
+        world.settle(written[0].device)
         with _uninterrupted(), torch.no_grad():
             return self.body(*written, *read)
 

@@ -7,15 +7,16 @@ from typing import Any
 from torch import Tensor, fx
 
 from plait.fx.graph import Region, inputs, is_result
-from plait.fx.loops import Scan
 from plait.fx.program import Program
+from plait.sharding.collectives import collective_of
 
 LONGEST_LIST = 16
 
 
 def text(program: Program) -> str:
     notes = [f"# {note.source}: {note.text}" + f" (x{n})" * (n > 1) for note, n in Counter(program.notes).items()]
-    return "\n".join([f"# target: {program.target}", *notes, *_lines(program.graph, top=True)]) + "\n"
+    mesh = [f"# mesh: {program.mesh}, on rank {program.mesh.rank}"] * (program.mesh.size > 1)
+    return "\n".join([f"# target: {program.target}", *mesh, *notes, *_lines(program.graph, top=True)]) + "\n"
 
 
 def _lines(graph: fx.Graph, top: bool = False) -> Iterator[str]:
@@ -26,8 +27,10 @@ def _lines(graph: fx.Graph, top: bool = False) -> Iterator[str]:
             yield f"return {_value(node.args[0])}"
         elif node.op != "placeholder" and not is_result(node):
             arguments = [*map(_value, node.args), *(f"{key}={_value(value)}" for key, value in node.kwargs.items())]
-            if isinstance(node.target, Scan):
-                arguments.append(f"trips={node.target.trips}")
+            if trips := getattr(node.target, "trips", None):
+                arguments.append(f"trips={trips}")
+            if collective := collective_of(node.target):
+                arguments.append(f"over={collective.group.name}")
             yield f"{node.name}{_type(node)} = {_target(node.target)}({', '.join(arguments)})"
             if isinstance(node.target, Region):
                 yield from ("    " + line for line in _lines(node.target.body))
@@ -45,7 +48,8 @@ def _type(node: fx.Node) -> str:
     value = node.meta.get("val")
     if not isinstance(value, Tensor):
         return ""
-    return f": {str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
+    splits = "".join(f"{{{split}}}" for split in node.meta.get("splits", ()))
+    return f": {str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]{splits}"
 
 
 def _value(value: Any) -> str:

@@ -65,13 +65,13 @@ class Gradient(Region):
     results: list[Like]
 
     def __call__(self, inputs: list[Tensor], parts: list[list[list[Tensor]]], captured: list[Any]) -> list[Any]:
-        out, grads = _accumulate(
+        out, grads = accumulate(
             lambda xs, part: self.body(*xs, *part, *captured), inputs, parts[0] if parts else [[]], self.merge
         )
         return [*(out or [like.empty().zero_() for like in self.results]), grads]
 
 
-def _accumulate(
+def accumulate(
     f: Callable[[list[Tensor], Any], Any], inputs: list[Tensor], parts: Sequence[Any], merge: Callable[[Any, Any], Any]
 ) -> tuple[Any, list[Tensor]]:
     """Merge `f(inputs, part)` over the parts, and sum the gradients of its first item in place."""
@@ -155,7 +155,7 @@ def _autograd() -> Iterator[None]:
 
 def _run(call: Callable[..., Any], named: dict[str, Tensor], batch: Any, merge: Callable[..., Any]) -> tuple[Any, Any]:
     inputs = list(named.values())
-    out, grads = _accumulate(call, inputs, [None] if batch is None else batch.items, merge)
+    out, grads = accumulate(call, inputs, [None] if batch is None else batch.items, merge)
     return out or tree.map(torch.zeros_like, call(inputs, batch.like)), grads
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import fx
 
+from plait.ops.library import Eager
 from plait.torch_private import mutates
 
 
 @dataclass(frozen=True, eq=False)
-class Region:
+class Region(Eager):
     """The target of a node that runs a sub-graph in its own way: in a loop, say, or under autograd.
 
     `body` is a graph while passes work on it, and a function once lowered. The node's last argument lists the
@@ -21,10 +22,6 @@ class Region:
 
     body: Any
 
-    @property
-    def __name__(self) -> str:
-        return type(self).__qualname__.lower()
-
     def __call__(self, *args: Any) -> Any:
         raise NotImplementedError
 
@@ -33,9 +30,13 @@ def is_region(node: fx.Node) -> bool:
     return isinstance(node.target, Region)
 
 
+def is_eager(node: fx.Node) -> bool:
+    return isinstance(node.target, Eager)
+
+
 def is_result(node: fx.Node) -> bool:
-    """Whether `node` only picks an item out of a region's result."""
-    return node.target is operator.getitem and any(is_region(n) or is_result(n) for n in node.all_input_nodes)
+    """Whether `node` only picks an item out of the result of a region or a collective."""
+    return node.target is operator.getitem and any(is_eager(n) or is_result(n) for n in node.all_input_nodes)
 
 
 def results(node: fx.Node) -> dict[int, fx.Node]:

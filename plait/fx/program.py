@@ -1,12 +1,14 @@
 """A traced program, and the way in which a pass changes one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from plait.fx.graph import Region, clone, prune
+from plait.sharding import Mesh
+from plait.sharding.splits import Splits
 from plait.target import Target
 
 
@@ -19,9 +21,15 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
+    """A graph for one device; or, once it is `local`, for this rank of the mesh."""
+
     graph: fx.Graph
     target: Target
     notes: tuple[Note, ...] = ()
+    mesh: Mesh = field(default_factory=Mesh)
+    given: tuple[Splits, ...] = ()  # how the first inputs are spread
+    returned: dict[int, Splits] = field(default_factory=dict)  # and the outputs: until it is local, the donated ones
+    local: bool = False
 
     def nodes(self) -> Iterator[fx.Node]:
         """Every node, those of sub-graphs too."""
@@ -29,11 +37,17 @@ class Program:
 
     def rewrite(self, name: str, rule: Callable[[fx.Node], str | None]) -> "Program":
         """A copy, after `rule` has visited each call in order. A rule edits the graph and says what it did."""
+
+        def visit(graph: fx.Graph) -> list[str]:
+            return [text for node in graph.nodes if node.op == "call_function" and (text := rule(node))]
+
+        return self.rewrite_graphs(name, visit)
+
+    def rewrite_graphs(self, name: str, rule: Callable[[fx.Graph], list[str]]) -> "Program":
+        """As `rewrite`, for a rule that takes a whole graph. The innermost come first."""
         graph, notes = clone(self.graph), []
         for each in _graphs(graph):
-            for node in each.nodes:
-                if node.op == "call_function" and (text := rule(node)):
-                    notes.append(Note(name, text))
+            notes += [Note(name, text) for text in rule(each)]
             prune(each)
         return replace(self, graph=graph, notes=(*self.notes, *notes))
 

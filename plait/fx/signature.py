@@ -12,18 +12,25 @@ from plait import tree
 from plait.errors import PlaitError
 from plait.fx.gradient import Microbatches
 from plait.fx.scope import Like
+from plait.sharding import Sharded, is_sharded
 
 Pattern = list[int | None]  # every size of every tensor, in order; None where it is a symbol
+_INPUTS = Tensor, Sharded, Microbatches
 
 
 class Call:
-    """The arguments of one call, flattened. `inputs` are the graph's: tensors, and micro-batches."""
+    """The arguments of one call, flattened. `inputs` are the graph's: tensors, and micro-batches.
+
+    Of a sharded tensor it holds this rank's part, and in `layouts` how that lies in the whole.
+    """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
-        self.leaves, self.structure = tree.flatten(arguments)
+        leaves, self.structure = tree.flatten(arguments, is_leaf=is_sharded)
+        self.leaves = [leaf.local if isinstance(leaf, Sharded) else leaf for leaf in leaves]
+        self.layouts = [x.layout if isinstance(x, Sharded) else None for x in leaves if isinstance(x, _INPUTS)]
         self.inputs = [leaf for leaf in self.leaves if isinstance(leaf, Tensor | Microbatches)]
-        self.kind = self.structure, [_kind(leaf) for leaf in self.leaves]
+        self.kind = self.structure, [_kind(leaf) for leaf in self.leaves], self.layouts
 
     def values(self) -> list[Any]:
         return [x if isinstance(x, Tensor) else [tree.tensors(part) for part in x] for x in self.inputs]
@@ -102,6 +109,8 @@ def _kind(leaf: Any) -> Any:
         return leaf.dtype, leaf.device, leaf.ndim, leaf.requires_grad, leaf.is_contiguous() or leaf.stride()
     if isinstance(leaf, Microbatches):
         kinds = [Call({"part": part}).kind for part in [leaf.like, *leaf.items[1:]]]
+        if any(kinds[0][2]):
+            raise PlaitError("Micro-batches hold whole tensors, the same on every rank.")
         if any(kind != kinds[0] for kind in kinds):
             raise PlaitError("Micro-batches may differ in their sizes, but not in structure, dtype or device.")
         return kinds[0]

@@ -16,6 +16,7 @@ from plait.fx.observer import Observer, UsesTransforms
 from plait.fx.scope import Like, marker, scopes
 from plait.fx.signature import Call, Pattern, Signature, not_a_node
 from plait.fx.source import user_line
+from plait.sharding import is_sharded
 from plait.torch_private import Symbols, data_dependence_errors, evaluate, expression, record
 
 SIZE = torch.ops.aten.sym_size.int
@@ -55,6 +56,7 @@ def _trace(
         i: [next(likes) for _ in tree.tensors(x if isinstance(x, Tensor) else x.like)]
         for i, x in enumerate(call.inputs)
     }
+    parts |= {i: [parts[i][0]._replace(shape=each.shape, stride=None)] for i, each in enumerate(call.layouts) if each}
     given = {id(x) for x in call.inputs}
     seen: dict[str, Any] = {}
 
@@ -75,7 +77,11 @@ def _trace(
         module = record(flat, fakes, whole_ops=whole_ops)
 
     graph, constants = _lift_constants(module)
-    labels = [name for name, leaf in tree.named_leaves(call.arguments).items() if id(leaf) in given]
+    labels = [
+        name
+        for name, x in zip(tree.named_leaves(call.arguments, is_sharded), call.leaves, strict=True)
+        if id(x) in given
+    ]
     for node, label in zip(inputs(graph), labels, strict=False):
         node.meta["label"] = label
     settle_gradients(graph)

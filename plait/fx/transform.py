@@ -1,56 +1,36 @@
 """`jit`: trace a pure function, run passes over it, and compile it."""
 
-import difflib
 import functools
 import inspect
+import itertools
 import logging
 import time
 import types
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from plait.errors import PlaitError
-from plait.fx import dump
 from plait.fx.compile import compile_graph
 from plait.fx.donation import donate
+from plait.fx.graph import outputs
+from plait.fx.lowered import Lowered
 from plait.fx.observer import refuse_autocast
 from plait.fx.program import Pass, Program
 from plait.fx.scope import tracing
 from plait.fx.signature import Call
 from plait.fx.trace import Trace, trace
+from plait.sharding import Layout, Mesh, Sharded, layouts, mesh_of
 from plait.target import Target
 from plait.torch_private import transforms_active
 
 log = logging.getLogger("plait.fx")
 
 MANY_PROGRAMS = 8
-
-
-@dataclass(frozen=True)
-class Lowered:
-    """A function's program after each stage: `trace`, each pass by its name, and `donate` if it donates."""
-
-    stages: dict[str, Program]
-
-    @property
-    def program(self) -> Program:
-        return list(self.stages.values())[-1]
-
-    def text(self, stage: str | None = None) -> str:
-        """The graph after `stage`, by default the last."""
-        if stage is not None and stage not in self.stages:
-            raise PlaitError(f"There is no stage {stage!r}. The stages are {', '.join(self.stages)}.")
-        return dump.text(self.stages[stage] if stage else self.program)
-
-    def diff(self, stage: str) -> str:
-        """What `stage` changed."""
-        after, names = self.text(stage), list(self.stages)
-        earlier = names[max(names.index(stage) - 1, 0)]
-        return "".join(
-            difflib.unified_diff(self.text(earlier).splitlines(True), after.splitlines(True), earlier, stage)
-        )
 
 
 class Jitted:
@@ -79,6 +59,12 @@ class Jitted:
         for traced, run in self.programs:
             if traced.signature.admits(call):
                 return _run(traced, run, call)
+        if (
+            mesh_of(call.arguments).size > 1
+            and torch.is_grad_enabled()
+            and any(x.requires_grad for x in call.examples())
+        ):
+            raise PlaitError("Autograd cannot reach into a sharded function. Use plait.value_and_grad inside it.")
 
         if len(self.programs) == MANY_PROGRAMS:
             warnings.warn(
@@ -89,7 +75,8 @@ class Jitted:
         log.info("Compiling %s", self.name, extra={"compiling": True})
         started = time.perf_counter()
         try:
-            traced, lowered = self._lower(call, self.target)
+            traced, lowered = self._lower(call, self.target, mesh_of(call.arguments), call.layouts)
+            lowered.program.mesh.connect()
             self.programs.append((traced, compile_graph(lowered.program.graph)))
             return _run(*self.programs[-1], call)
         finally:
@@ -97,16 +84,35 @@ class Jitted:
                 "The first call of %s took %.1f s", self.name, time.perf_counter() - started, extra={"compiling": False}
             )
 
-    def lower(self, *args: Any, target: str | None = None, **kwargs: Any) -> Lowered:
-        """The program for these arguments, which are neither run nor donated. `target` need not be this machine."""
-        return self._lower(self._bind(args, kwargs), target or self.target)[1]
+    def lower(
+        self,
+        *args: Any,
+        target: str | None = None,
+        mesh: Mesh | None = None,
+        axes: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> Lowered:
+        """The program for these arguments, which are neither run nor donated, and may be fake tensors.
+
+        `target` need not be this machine. With a `mesh`, which needs no processes, whole arguments are taken as
+        `plait.shard` would spread them; `axes` has the logical axes of any that do not know their own, by name.
+        """
+        call = self._bind(args, kwargs)
+        spread = call.layouts
+        if mesh is not None and not any(spread):
+            named = [layouts(value, mesh, (axes or {}).get(name)) for name, value in call.arguments.items()]
+            rest = itertools.chain(*named)
+            spread = [next(rest) if isinstance(x, Tensor) else None for x in call.inputs]
+        elif mesh not in (None, mesh_of(call.arguments)):
+            raise PlaitError(f"These arguments are sharded for {mesh_of(call.arguments)}. Lower whole ones for {mesh}.")
+        return self._lower(call, target or self.target, mesh or mesh_of(call.arguments), spread)[1]
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         bound = self.parameters.bind(*args, **kwargs)
         bound.apply_defaults()
         return Call(dict(bound.arguments))
 
-    def _lower(self, call: Call, target: str | None) -> tuple[Trace, Lowered]:
+    def _lower(self, call: Call, target: str | None, mesh: Mesh, spread: list[Layout | None]) -> tuple[Trace, Lowered]:
         def f(arguments: dict[str, Any]) -> Any:
             bound = inspect.BoundArguments(self.parameters, arguments)
             return self.f(*bound.args, **bound.kwargs)
@@ -118,13 +124,34 @@ class Jitted:
                 "These micro-batches cannot share one program. Pad each axis that varies to a size of 2 or more, "
                 "do not branch on its size, and read it with x.shape[0]: len(x) and int() fix it."
             )
-        program = Program(traced.graph, Target.parse(target) if target else Target.of(call.device()))
+        given = tuple(each.splits if each else () for each in spread)
+        returned = {i: given[j] for i, j in traced.donations.items()}
+        hardware = Target.parse(target) if target else Target.of(call.device())
+        program = Program(traced.graph, hardware, (), mesh, given, returned)
         stages = {"trace": program}
         for rewrite in self.pipeline:
             program = stages[_name(rewrite)] = rewrite(program)
+        if mesh.size > 1:
+            traced = _sharded_results(traced, program, spread)
         if traced.donations:
             stages["donate"] = donate(program, traced.donations, self.atomic)
         return traced, Lowered(stages)
+
+
+def _sharded_results(traced: Trace, program: Program, spread: list[Layout | None]) -> Trace:
+    if not program.local:
+        raise PlaitError("A function of sharded arguments needs the pass `shard` in its pipeline.")
+    kinds = [
+        Layout(program.mesh, tuple(node.meta["val"].shape), how) if (how := program.returned[i]) else None
+        for i, node in enumerate(outputs(traced.graph))
+    ]
+    for i, j in traced.donations.items():
+        kinds[i] = spread[j]
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        return traced.rebuild([Sharded(x, kind) if kind else x for x, kind in zip(values, kinds, strict=True)])
+
+    return replace(traced, rebuild=rebuild)
 
 
 def _name(f: Callable[..., Any]) -> str:

@@ -3,7 +3,7 @@
 from plait.models.checkpoint import check_params, describe, load, load_params, paired, save, weight_files
 from plait.models.config import Config
 from plait.models.decoder import Model, Sequences
-from plait.models.params import Params, specs
+from plait.models.params import Params, check_mesh, specs, tensor_splits
 from plait.models.text import Prompt, Tokenizer
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Prompt",
     "Sequences",
     "Tokenizer",
+    "check_mesh",
     "check_params",
     "describe",
     "load",
@@ -20,5 +21,6 @@ __all__ = [
     "paired",
     "save",
     "specs",
+    "tensor_splits",
     "weight_files",
 ]

@@ -2,32 +2,37 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from plait import tree
 from plait.errors import PlaitError
 from plait.models.config import Config, read_config
 from plait.models.decoder import Model
-from plait.models.params import Params, Spec, specs
+from plait.models.params import Params, Spec, check_mesh, specs
 from plait.models.text import Tokenizer
+from plait.sharding import Mesh, gather, is_sharded, layout, mesh_of
 from plait.target import default_device
 
 COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "additional_chat_templates/*.jinja")
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+FILE_BYTES = 2 * 10**9
 
 
 def load(
-    name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None, mesh: Mesh = Mesh()
 ) -> tuple[Model, Params[Tensor]]:
     """The model and its float32 parameters, from a folder or a Hugging Face id. See `describe` for `dtype`."""
     model = describe(name, device=device, dtype=dtype)
-    return model, load_params(name, model.config, device=device)
+    return model, load_params(name, model.config, device=device, mesh=mesh)
 
 
 def describe(name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Model:
@@ -38,39 +43,81 @@ def describe(name: str | Path, *, device: torch.device | str | None = None, dtyp
     return Model(read_config(folder), dtype, _stop_tokens(folder), folder)
 
 
-def load_params(name: str | Path, config: Config, *, device: torch.device | str | None = None) -> Params[Tensor]:
-    """Read the weights a tensor at a time, and account for every one of them."""
+def load_params(
+    name: str | Path, config: Config, *, device: torch.device | str | None = None, mesh: Mesh = Mesh()
+) -> Params[Tensor]:
+    """Account for every tensor, and read this rank's part of each. All ranks of `mesh` call it."""
+    check_mesh(config, mesh)
+    mesh.connect()
     folder = _fetch(name, ("*.json", "model*.safetensors"))
     wanted, structure = tree.flatten(specs(config))
-    found = {key: tensor.to(device or default_device(), torch.float32, copy=True) for key, tensor in _read(folder)}
-
-    embedding = found.get("model.embed_tokens.weight")
-    if config.tied and embedding is not None and not torch.equal(found.pop("lm_head.weight", embedding), embedding):
-        raise PlaitError(f"{folder} has a head of its own, but its config.json sets tie_word_embeddings.")
+    found = _index(folder)
+    head = found.pop("lm_head.weight", None) if config.tied else None
     names = {spec.name for spec in wanted}
     for problem, keys in (("lacks", names - found.keys()), ("has the unknown tensor", found.keys() - names)):
         if keys:
             raise PlaitError(
                 f"{folder} {problem} {min(keys)}" + (f" and {len(keys) - 1} more." if len(keys) > 1 else ".")
             )
-    params = tree.unflatten([found[spec.name] for spec in wanted], structure)
-    check_params(config, params)
-    return params
+
+    def read(spec: Spec, path: Path) -> Any:
+        each = layout(mesh, spec.shape, spec.axes)
+        with _open(path) as file:
+            _check_shape(spec, (stored := file.get_slice(spec.name)).get_shape())
+            part = stored[each.box()] if all(span.start < span.stop for span in each.box()) else None
+        shape = [span.stop - span.start for span in each.box()]
+        local = torch.empty(shape, dtype=torch.float32, device=device or default_device())
+        return each.hold(local if part is None else local.copy_(part))
+
+    leaves = [read(spec, found[spec.name]) for spec in wanted]
+    if head and not torch.equal(*tree.tensors([leaves[0], read(replace(wanted[0], name="lm_head.weight"), head)])):
+        raise PlaitError(f"{folder} has a head of its own, but its config.json sets tie_word_embeddings.")
+    return tree.unflatten(leaves, structure)
 
 
 def check_params(config: Config, params: Params[Tensor]) -> None:
     """Refuse parameters that are not this model's."""
     for spec, leaf in paired(config, params):
-        if leaf.shape != spec.shape:
-            raise PlaitError(f"{spec.name} has shape {list(leaf.shape)}, but the config needs {list(spec.shape)}.")
+        _check_shape(spec, leaf.shape)
 
 
 def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
-    """Write a Hugging Face folder, with the source checkpoint's tokenizer, template and generation files."""
-    from huggingface_hub import save_torch_state_dict
+    """Write a Hugging Face folder, with the source checkpoint's tokenizer, template and generation files.
 
-    folder = Path(folder)
+    If the parameters are sharded, all ranks call it. The first writes, and holds one file's tensors at a time.
+    """
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    folder, everyone = Path(folder), mesh_of(params).everyone
     check_params(model.config, params)
+    tensors = {spec.name: leaf for spec, leaf in paired(model.config, params)}
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda leaf: leaf.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=FILE_BYTES,
+    )
+
+    def write(work: Callable[..., object], *args: Any) -> None:
+        def on_first() -> None:
+            try:
+                if everyone.index == 0:
+                    work(*args)
+            except (OSError, SafetensorError) as error:
+                raise PlaitError(f"Cannot write {folder}: {error}") from None
+
+        everyone.together(on_first)
+
+    write(_copy_companions, model, params.embedding.dtype, folder)
+    for file, names in split.filename_to_tensors.items():
+        whole = {name: gather(tensors[name], rank=0).detach().cpu().contiguous() for name in names}
+        write(save_file, whole, folder / file, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write((folder / INDEX).write_text, json.dumps(index, indent=2) + "\n")
+
+
+def _copy_companions(model: Model, dtype: torch.dtype, folder: Path) -> None:
     if model.folder is None:
         raise PlaitError("Only a model that was loaded from a checkpoint can be saved as one.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -81,10 +128,8 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
             destination.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, destination)
     config = _json(folder / "config.json")
-    precision = str(params.embedding.dtype).removeprefix("torch.")
-    config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), precision)
+    config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    save_torch_state_dict({spec.name: leaf.detach() for spec, leaf in paired(model.config, params)}, folder)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -97,21 +142,36 @@ def weight_files(folder: Path) -> list[Path]:
 
 def paired(config: Config, params: Params[Tensor]) -> Iterator[tuple[Spec, Tensor]]:
     """Each parameter with its spec."""
-    (wanted, structure), (leaves, given) = tree.flatten(specs(config)), tree.flatten(params)
+    (wanted, structure), (leaves, given) = (
+        tree.flatten(specs(config)),
+        tree.flatten(replace(params, config=config), is_leaf=is_sharded),
+    )
     if given != structure:
         raise PlaitError("These parameters belong to another model: their tree differs from the config's.")
     return zip(wanted, leaves, strict=True)
 
 
-def _read(folder: Path) -> Iterator[tuple[str, Tensor]]:
+def _check_shape(spec: Spec, shape: Sequence[int]) -> None:
+    if tuple(shape) != spec.shape:
+        raise PlaitError(f"{spec.name} has shape {list(shape)}, but the config needs {list(spec.shape)}.")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise PlaitError(f"Cannot read {path}: {error}") from None
+
+
+def _index(folder: Path) -> dict[str, Path]:
+    """The file that holds each tensor. Old checkpoints also store RoPE's frequencies, which the config implies."""
+    found: dict[str, Path] = {}
     for path in weight_files(folder):
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (it is no dict)
-                    if not key.endswith("rotary_emb.inv_freq"):  # old checkpoints store what the config implies
-                        yield key, file.get_tensor(key)
-        except (OSError, SafetensorError) as error:
-            raise PlaitError(f"Cannot read {path}: {error}") from None
+        with _open(path) as file:
+            found |= dict.fromkeys(file.keys(), path)
+    return {name: path for name, path in found.items() if not name.endswith("rotary_emb.inv_freq")}
 
 
 def _fetch(name: str | Path, patterns: tuple[str, ...]) -> Path:

@@ -4,6 +4,7 @@ Query head h reads KV head `h // (heads / kv heads)`, and scores are scaled by `
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from plait.ops.dense import widen
@@ -46,6 +47,16 @@ def paged_attention(q: Tensor, keys: Tensor, values: Tensor, segments: Tensor, p
     visible = torch.arange(k.shape[1], device=q.device) <= position[:, None]
     written = visible[:, :, None, None]
     return _attend(q, k.where(written, 0), v.where(written, 0), visible, "tshd")
+
+
+def from_dealt(x: Tensor, step: int) -> Tensor:
+    """A tensor that has x's rows wherever they were dealt from, to one of `step` ranks."""
+    return x.repeat_interleave(step, 0)
+
+
+def to_dealt(x: Tensor, rows: int, first: int, step: int) -> Tensor:
+    """`rows` rows of x [tokens, heads, head size]: `first`, `first + step`, ..., and zeros past its end."""
+    return F.pad(x, (0, 0, 0, 0, 0, rows * step - x.shape[0]))[first::step]
 
 
 def store(cache: Tensor, slots: Tensor, new: Tensor) -> Tensor:

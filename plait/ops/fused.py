@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from plait.ops.attend import attention, paged_attention
+from plait.ops.attend import attention, from_dealt, paged_attention, to_dealt
 from plait.ops.dense import linear, rms_norm, rope, sample, widen
 from plait.ops.library import op
 
@@ -42,9 +42,12 @@ def paged_rope_attention(
     sin: Tensor,
     segments: Tensor,
     pages: Tensor,
+    first: int = 0,
+    step: int = 1,
 ) -> Tensor:
-    """`paged_attention` on `norm_rope` of q. Its kernels have no backward."""
-    return paged_attention(norm_rope(q, q_weight, eps, cos, sin), keys, values, segments, pages)
+    """`paged_attention` on `norm_rope` of q: the tokens `first`, `first + step`, ... Its kernels have no backward."""
+    whole = from_dealt(norm_rope(q, q_weight, eps, cos, sin), step)
+    return to_dealt(paged_attention(whole, keys, values, segments, pages), q.shape[0], first, step)
 
 
 def _distribution(hidden: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Turns a plain PyTorch function into an op: one node in a trace, and the function itself everywhere else."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,6 +9,14 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("plait", "FRAGMENT")
+
+
+class Eager:
+    """A node's target that is no op: Python calls it, between compiled regions. Its result is a list."""
+
+    @property
+    def __name__(self) -> str:
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__qualname__).lower()
 
 
 def op(reference: F) -> F:

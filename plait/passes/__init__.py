@@ -9,7 +9,12 @@ from plait.passes.attention import fuse_rope_attention
 from plait.passes.canonical import canonicalize
 from plait.passes.head import fuse_head
 from plait.passes.maps import fuse_maps
+from plait.passes.merging import merge_collectives
+from plait.passes.overlap import overlap_collectives
+from plait.passes.recompute import recompute
+from plait.passes.scatter import scatter_norms
 from plait.passes.selection import select_kernels
+from plait.passes.sharding import shard
 from plait.passes.vendor import use_vendor_kernels
 
 __all__ = [
@@ -19,15 +24,25 @@ __all__ = [
     "fuse_maps",
     "fuse_rope_attention",
     "jit",
+    "merge_collectives",
+    "overlap_collectives",
+    "recompute",
+    "scatter_norms",
     "select_kernels",
+    "shard",
     "use_vendor_kernels",
 ]
 
 
-def default(strict: bool = False, exact: bool = True) -> tuple[fx.Pass, ...]:
-    """`strict` refuses an op without a kernel. Without `exact`, the vendor's kernels run where they are faster."""
+def default(strict: bool = False, exact: bool = True, activation_bytes: int | None = None) -> tuple[fx.Pass, ...]:
+    """`strict` refuses an op without a kernel. Without `exact`, the vendor's kernels run where they are faster.
+
+    `activation_bytes` is `recompute`'s budget, by default a share of the device's memory.
+    """
+    fusions = canonicalize, fuse_rope_attention, fuse_head, fuse_maps
+    mesh = scatter_norms, shard, merge_collectives, overlap_collectives
     vendor = () if exact else (use_vendor_kernels,)
-    return canonicalize, fuse_rope_attention, fuse_head, fuse_maps, *vendor, partial(select_kernels, strict=strict)
+    return *fusions, *mesh, partial(recompute, budget=activation_bytes), *vendor, partial(select_kernels, strict=strict)
 
 
 def jit(f: Callable[..., Any] | None = None, *, pipeline: Sequence[fx.Pass] | None = None, **options: Any) -> Any:

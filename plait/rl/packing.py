@@ -12,6 +12,8 @@ from plait.fx import Microbatches
 from plait.models import Sequences
 from plait.ops import Packed
 from plait.rollout import Completion, Group
+from plait.sharding import Mesh
+from plait.sharding.splits import DATA
 from plait.target import default_device
 
 TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
@@ -51,31 +53,32 @@ def pack(
     token_budget: int | None = None,
     keep_all: bool = False,
     device: torch.device | str | None = None,
+    mesh: Mesh = Mesh(),
 ) -> Microbatches[Batch]:
     """Pack groups into micro-batches of at most `token_budget` tokens.
 
     A group whose advantages are all 0 gives no policy gradient, and is left out unless `keep_all` (which a KL
     penalty needs). A group over the budget is split, and each part repeats the prompt. A part passes the budget
     only to hold one completion, or as many completion tokens as prompt tokens.
+
+    On a `mesh`, every rank packs the same groups. The budget is for one rank of `cp`, and the micro-batches come in
+    rounds of about equal ones, one for each rank of `dp`.
     """
     if [len(group.completions) for group in groups] != [len(row) for row in advantages]:
         raise PlaitError("pack needs one advantage for each completion of each group.")
     if not all(group.prompt and 0 < len(c.ids) == len(c.logprobs) for group in groups for c in group.completions):
         raise PlaitError("A prompt or a completion is empty, or lacks a log-probability for each of its tokens.")
     device = torch.device(device or default_device())
-    budget = token_budget or TOKEN_BUDGET[device.type]
-    pieces = [
-        piece
-        for group, row in zip(groups, advantages, strict=True)
-        if keep_all or any(row)
-        for piece in _split(group, row, budget)
-    ]
+    budget, ranks = (token_budget or TOKEN_BUDGET[device.type]) * mesh.cp, mesh.group(*DATA).size
+    kept = [(group, row) for group, row in zip(groups, advantages, strict=True) if keep_all or any(row)]
+    share = -(-sum(len(g.prompt) * ranks + sum(len(c.ids) for c in g.completions) for g, _ in kept) // ranks)
+    pieces = [piece for group, row in kept for piece in _split(group, row, min(budget, share))]
     lengths = [len(completion.ids) for group in groups for completion in group.completions]
 
     def build(pieces: list[_Piece]) -> Batch:
         return tree.map(lambda leaf: leaf.to(device), _batch(pieces, sum(lengths), len(lengths)))
 
-    batches = [build(pieces) for pieces in _balance(pieces, budget)]
+    batches = [build(pieces) for pieces in _balance(pieces, budget, ranks)]
     return Microbatches(batches, like=None if batches else build([]))
 
 
@@ -90,20 +93,20 @@ def _split(group: Group, advantages: Sequence[float], budget: int) -> Iterator[_
     yield piece
 
 
-def _balance(pieces: list[_Piece], budget: int) -> list[list[_Piece]]:
+def _balance(pieces: list[_Piece], budget: int, ranks: int) -> list[list[_Piece]]:
     """Largest first, each into the emptiest micro-batch, so that none is left too small to be efficient."""
-    count = -(-sum(min(piece.size, budget) for piece in pieces) // budget)
+    count = -(-sum(min(piece.size, budget) for piece in pieces) // (budget * ranks)) * ranks
     bins: list[list[_Piece]] = [[] for _ in range(count)]
     loads = [0] * count
     for piece in sorted(pieces, key=lambda piece: -piece.size):
         i = loads.index(min(loads))
         if loads[i] and loads[i] + piece.size > budget:
             i = len(bins)
-            bins.append([])
-            loads.append(0)
+            bins += [[] for _ in range(ranks)]
+            loads += [0] * ranks
         bins[i].append(piece)
         loads[i] += piece.size
-    return bins
+    return [each for each in bins if each]
 
 
 def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> Batch:

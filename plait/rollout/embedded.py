@@ -3,15 +3,17 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from plait.fx import Jitted
-from plait.models import Model, Params, check_params
+from plait.models import Model, Params
 from plait.ops import Cache
 from plait.rollout.decode import PAGE_SIZE
 from plait.rollout.protocol import Completion, Engine, Limits, Request, loaded
-from plait.rollout.runner import Runner, compile_decode, default_cache_tokens
+from plait.rollout.runner import Runner, check_weights, compile_decode, default_cache_tokens, own_kv_heads
 from plait.rollout.scheduler import Scheduler
+from plait.sharding import Mesh
 
 
 class Embedded(Engine):
@@ -19,20 +21,22 @@ class Embedded(Engine):
 
     name = "the embedded sampler"
 
-    def __init__(self, model: Model, limits: Limits, jit: Callable[..., Jitted], exact: bool) -> None:
+    def __init__(
+        self, model: Model, limits: Limits, jit: Callable[..., Jitted], exact: bool, mesh: Mesh = Mesh()
+    ) -> None:
         self.model, self.limits, self.decode, self.exact = model, limits, compile_decode(model, jit), exact
-        self.version, self._cache_tokens = 0, limits.cache_tokens
+        self.mesh, self.version, self._cache_tokens = mesh, 0, limits.cache_tokens
         self._loaded: tuple[Scheduler, Runner] | None = None
 
     def load(self, params: Params[Tensor]) -> None:
-        check_params(self.model.config, params)
+        check_weights(self.model, params, self.mesh)
         self.release()
         model, limits, device = self.model, self.limits, params.embedding.device
-        self._cache_tokens = self._cache_tokens or default_cache_tokens(model, device, limits.max_running)
+        self._cache_tokens = self._cache_tokens or default_cache_tokens(model, device, limits.max_running, self.mesh)
         pages = 2 + -(-self._cache_tokens // PAGE_SIZE)  # the spare one, and a copy of that on which a prompt ends
-        shape = pages, PAGE_SIZE, model.config.kv_heads, model.config.head_size
-        empty = partial(params.embedding.new_empty, shape, dtype=model.dtype)
-        runner = Runner(model, self.decode, params, [Cache(empty(), empty()) for _ in params.layers])
+        shape = pages, PAGE_SIZE, own_kv_heads(model, self.mesh), model.config.head_size
+        empty = partial(torch.empty, shape, dtype=model.dtype, device=device)
+        runner = Runner(model, self.decode, params, [Cache(empty(), empty()) for _ in params.layers], self.mesh)
         self._loaded = Scheduler(pages, limits.max_running, limits.prefill_tokens), runner
         self.version += 1
 

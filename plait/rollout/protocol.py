@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from numbers import Integral
-from typing import Literal, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,12 @@ from plait.errors import PlaitError
 from plait.models import Config, Params
 
 T = TypeVar("T")
+
+RELOADS = 3  # in a row, with no completion in between
+
+
+class EngineLost(PlaitError):
+    """The engine has lost its weights and its requests. A `load` may bring it back."""
 
 
 @dataclass(frozen=True)
@@ -119,29 +125,55 @@ class Engine(Protocol):
         key: int | tuple[int, ...] = 0,
         sampling: Sampling = Sampling(),
         on_completion: Callable[[Completion], None] = lambda completion: None,
+        on_group: Callable[[int, Group], None] = lambda slot, group: None,
     ) -> list[Group]:
-        """Draw `n` completions of each prompt. Sample `i` of prompt `slot` is seeded by `(key, slot, i)`."""
+        """Draw `n` completions of each prompt. Sample `i` of prompt `slot` is seeded by `(key, slot, i)`.
+
+        If the engine is lost meanwhile, it is loaded again and asked for what is missing.
+        """
         keys = key if isinstance(key, tuple) else (key,)
         ids = [_token_ids(prompt) for prompt in prompts]
-        done: dict[Hashable, Completion] = {}
+        pending: dict[Any, Request] = {
+            (slot, i): Request((slot, i), prompt, sampling, (*keys, slot, i))
+            for slot, prompt in enumerate(ids)
+            for i in range(n)
+        }
+        done: list[dict[int, Completion]] = [{} for _ in ids]
+
+        def group(slot: int) -> Group:
+            return Group(ids[slot], [done[slot][i] for i in range(n)], sampling, self.exact)
+
         try:
-            self.load(params)
-            for slot, prompt in enumerate(ids):
-                for i in range(n):
-                    self.submit(Request((slot, i), prompt, sampling, (*keys, slot, i)))
-            while len(done) < len(ids) * n:
-                for request_id, completion in self.poll().items():
-                    if not all(map(math.isfinite, completion.logprobs)):
-                        raise PlaitError(
-                            "The model's output is not finite. Its weights may hold NaN, or have diverged."
-                        )
-                    done[request_id] = completion
-                    on_completion(completion)
+            for (slot, i), completion in _completions(self, params, pending):
+                if not all(map(math.isfinite, completion.logprobs)):
+                    raise PlaitError("The model's output is not finite. Its weights may hold NaN, or have diverged.")
+                done[slot][i] = completion
+                on_completion(completion)
+                if len(done[slot]) == n:
+                    on_group(slot, group(slot))
         finally:
             self.release()
-        return [
-            Group(prompt, [done[slot, i] for i in range(n)], sampling, self.exact) for slot, prompt in enumerate(ids)
-        ]
+        return [group(slot) for slot in range(len(ids))]
+
+
+def _completions(
+    engine: Engine, params: Params[Tensor], pending: dict[Any, Request]
+) -> Iterator[tuple[Any, Completion]]:
+    losses = 0
+    while True:
+        try:
+            engine.load(params)
+            for request in pending.values():
+                engine.submit(request)
+            while pending:
+                for name, completion in engine.poll().items():
+                    del pending[name]
+                    losses = 0
+                    yield name, completion
+            return
+        except EngineLost:
+            if (losses := losses + 1) > RELOADS:
+                raise
 
 
 def loaded(state: T | None) -> T:

@@ -1,7 +1,8 @@
 """Training and evaluation from start to end. All that can be checked without a model is, before torch is imported."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 
 from plait.errors import PlaitError
+from plait.launch import launched
 from plait.run.data import Data, read_data
 from plait.run.display import Display
 from plait.run.folder import Folder
@@ -19,6 +21,7 @@ from plait.run.signals import Signals
 from plait.run.text import summary
 
 if TYPE_CHECKING:
+    from plait.run.crew import Crew
     from plait.run.loop import Run
     from plait.run.sampler import Sampler
 
@@ -47,26 +50,33 @@ def train(settings: Settings, console: Console | None = None) -> Outcome:
 @contextmanager
 def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]:
     """The run, to be driven by `step()` and `finish()`. However the block ends, its finished steps are saved."""
-    with Display(console) as display, Signals(display.stop_soon) as signals, Rewards(settings, display.say) as rewards:
+    with (
+        Display(console) as display,
+        _ranks(settings, display) as (signals, crew),
+        Rewards(settings, display.say) as rewards,
+    ):
         data = _checked(settings.data, rewards)
         held_out = _checked(settings.eval_data, rewards) if settings.eval_data else None
         with Folder(settings).hold() as folder:
             folder.check(data=data.fingerprint(), eval_data=held_out.fingerprint() if held_out else None)
-            with _sampler(settings, rewards, display) as sampler:
-                from plait.run.loop import Run
+            sampler = _sampler(settings, rewards, display, crew)
+            from plait.run.loop import Run
 
-                with closing(Run(settings, data, held_out, sampler, folder, signals)) as run:
-                    yield run
+            with closing(Run(settings, data, held_out, sampler, folder, signals)) as run:
+                yield run
 
 
 def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str, Any]:
     """The mean `reward` of greedy completions over all `count` rows. Progress goes to standard error by default."""
     display = Display(console or Console(stderr=True))
-    with display, Signals(display.stop_soon), Rewards(settings, display.say) as rewards:
+    with display, _ranks(settings, display) as (_, crew), Rewards(settings, display.say) as rewards:
         data = _checked(settings.data, rewards)
-        with _sampler(settings, rewards, display) as sampler:
-            prompts, state = sampler.encode(data), SimpleNamespace(global_step=0, max_steps=0, epoch=0.0)
-            return sampler.evaluate(sampler.load_params(), prompts, state)
+        sampler = _sampler(settings, rewards, display, crew)
+        from plait.run.trainer import Trainer
+
+        prompts = sampler.encode(data)
+        sampler.crew.call(Trainer.load)
+        return sampler.evaluate(prompts, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0))
 
 
 def serve(settings: ServeSettings, console: Console | None = None) -> None:
@@ -91,10 +101,28 @@ def _announce(settings: EngineSettings, display: Display) -> None:
 
 
 @contextmanager
-def _sampler(settings: EvalSettings, rewards: Rewards, display: Display) -> Iterator["Sampler"]:
+def _ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, Callable[[], "Crew"]]]:
+    """The signals, and a function that gives the crew. Under torchrun, only the first rank ever gets past this."""
+    with Signals(display.stop_soon) as signals, ExitStack() as stack:
+
+        @functools.cache
+        def crew() -> "Crew":
+            from plait.run.crew import Crew
+
+            made = Crew(settings, signals)
+            stack.push(lambda kind, *_: made.close(int(kind is not None)))
+            return made
+
+        rank, size = launched()
+        if size > 1:
+            if rank:
+                display.console = Console(quiet=True)
+            crew().join()
+        yield signals, crew
+
+
+def _sampler(settings: EvalSettings, rewards: Rewards, display: Display, crew: Callable[[], "Crew"]) -> "Sampler":
     _announce(settings, display)
     from plait.run.sampler import Sampler
 
-    sampler = Sampler(settings, rewards, display)
-    with closing(sampler.engine):
-        yield sampler
+    return Sampler(settings, rewards, display, crew())

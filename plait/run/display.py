@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import statistics
 import time
 from collections import deque
@@ -20,6 +21,13 @@ from rich.text import Text
 from plait.run.text import number, printable
 
 COMPILING = "Compiling. This takes a while the first time; the result is kept on disk."
+
+
+def quiet_libraries() -> None:
+    """For a process that is plait's own."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A CUDA build of PyTorch says this whenever it compiles for the CPU.
+    logging.getLogger("torch.utils.cpp_extension").addFilter(lambda record: "No CUDA runtime" not in str(record.msg))
 
 
 class Display(logging.Handler):

@@ -12,13 +12,15 @@ from plait import models, passes, rl, rollout
 from plait.errors import PlaitError
 from plait.fx import Jitted
 from plait.run.settings import EngineSettings
+from plait.sharding import mesh_of
 
 # The largest mean gap in log-probability that rounding explains, by the bytes of the dtype.
 ROUNDING = {4: 0.01, 2: 0.3}
 
 
 def jit(settings: EngineSettings) -> Callable[..., Jitted]:
-    pipeline = passes.default(strict=settings.strict, exact=settings.numerics == "exact")
+    gib = getattr(settings, "activation_gib", None)
+    pipeline = passes.default(settings.strict, settings.numerics == "exact", None if gib is None else int(gib * 2**30))
     return functools.partial(passes.jit, pipeline=pipeline)
 
 
@@ -48,8 +50,10 @@ def check_agreement(
     sampling = rollout.Sampling(min(tokens, 4), ignore_eos=True)
     groups = engine.sample(params, [prompt[:32]], n=2, sampling=sampling)
     (batch,) = rl.pack(groups, [[0.0, 0.0]], keep_all=True, device=params.embedding.device)
-    with torch.no_grad():
-        gap = (model.logprobs(params, batch) - batch.sampled).abs().mean().item()
+    # Sharded, and otherwise as it is written.
+    plain = passes.jit(model.logprobs, pipeline=[passes.shard]) if mesh_of(params).size > 1 else model.logprobs
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        gap = (plain(params, batch) - batch.sampled).abs().mean().item()
     if not gap <= ROUNDING[model.dtype.itemsize]:
         raise PlaitError(
             f"The trainer does not agree with {engine.name}: their log-probabilities differ by {gap:.2g} on average. "

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING
@@ -76,14 +77,17 @@ class Folder:
                     f"The run in {self.path} was started with {what}.\n"
                     f"Continue it with --config {self.path / 'config.toml'}, or choose another --out."
                 )
-        step = self.last_saved()
+        step = max(self.saved(), default=0)
         if step > self.settings.steps:
             raise PlaitError(f"The run in {self.path} is at step {step}, past --steps {self.settings.steps}.")
         if not step and self.model.exists():
             raise PlaitError(f"The run in {self.path} has no checkpoint left to continue from. Choose another --out.")
 
     def begin(self, step: int) -> None:
-        """Record the settings, and forget what a killed process logged after `step`."""
+        """Record the settings, and forget what a killed process logged after `step`.
+
+        A checkpoint of a later step has been found damaged. It is set aside, and never deleted.
+        """
         for name, text in (IDENTITY, json.dumps(self.identity, indent=2) + "\n"), ("config.toml", self._config()):
             with files.replacing(self.path / name) as new:
                 new.write_text(text, encoding="utf-8")
@@ -91,6 +95,8 @@ class Folder:
             self.checkpoints.mkdir(exist_ok=True)
             files.sweep(self.path)
             files.sweep(self.checkpoints)
+            for later in (each for each in self.saved() if each > step):
+                self.checkpoint(later).rename(tempfile.mkdtemp(prefix=f"damaged-step-{later}-", dir=self.checkpoints))
             for log in self._logs():
                 _truncate(log, step)
 
@@ -107,9 +113,6 @@ class Folder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step}"
 
-    def last_saved(self) -> int:
-        return max(self._saved(), default=0)
-
     @contextmanager
     def saving(self, step: int) -> Iterator[Path]:
         """Yield the path to write a checkpoint to. The logs reach the disk before it, and older ones go after it."""
@@ -118,10 +121,10 @@ class Folder:
                 files.sync(log)
             yield new
         with files.writing(self.checkpoints):
-            for old in self._saved()[: -self.settings.keep_checkpoints]:
+            for old in self.saved()[: -self.settings.keep_checkpoints]:
                 files.discard(self.checkpoint(old))
 
-    def _saved(self) -> list[int]:
+    def saved(self) -> list[int]:
         matches = (re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(match[1]) for match in matches if match)
 

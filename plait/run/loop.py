@@ -1,20 +1,32 @@
-"""The training loop: sample, score, update, record."""
+"""The training loop: sample, score, update, record. A step is a pure function of its state, so it may be replayed."""
 
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
-from plait import models, optim, rl, rollout
+from plait import rl, rollout
 from plait.errors import PlaitError
-from plait.run import checkpoints, engines, files, records
+from plait.rl.packing import TOKEN_BUDGET
+from plait.run import checkpoints, files, records
 from plait.run.data import Data, rows_of_step
 from plait.run.folder import EVALS, METRICS, SAMPLES, Folder, finite
+from plait.run.keeper import Keeper
 from plait.run.sampler import Sampler
 from plait.run.settings import Settings
 from plait.run.signals import Signals
 from plait.run.text import summary
+from plait.run.trackers import trackers
+from plait.run.trainer import OUT_OF_MEMORY, Trainer
+from plait.sharding.world import LinkError
+from plait.target import default_device
+
+T = TypeVar("T")
 
 PATIENCE = 3  # steps without a learning signal before a warning
+RECOVERIES = 3  # in a row, without getting further than before
+LEAST_BUDGET = 32
 
 
 class Run:
@@ -24,50 +36,122 @@ class Run:
         self, settings: Settings, data: Data, held_out: Data | None, sampler: Sampler, folder: Folder, signals: Signals
     ) -> None:
         self.settings, self.sampler, self.folder, self.signals = settings, sampler, folder, signals
-        self.display, model = sampler.display, sampler.model
+        self.display, self.crew = sampler.display, sampler.crew
         self.prompts = sampler.encode(data)
         self.held_out = sampler.encode(held_out) if held_out else None
-
-        params = sampler.load_params()
-        folder.check(model=checkpoints.fingerprint(model))
-        optimizer = optim.chain(
-            optim.clip_by_global_norm(settings.max_grad_norm),
-            optim.adamw(settings.lr, weight_decay=settings.weight_decay),
-        )
-        self.state = rl.State.create(params, optimizer)
-        self.reference = model.cast(params) if settings.beta else None
-        del params
-        objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
-        self.update = engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
-
-        self.done = self._saved = folder.last_saved()
-        if self.done:
-            checkpoints.restore(self.state, folder.checkpoint(self.done))
-            self.display.say(f"Continuing from step {self.done}.")
-        self.display.step, self.display.steps = self.done, settings.steps
-        with self.display.phase("checking the engine"):
-            engines.check_agreement(
-                sampler.engine, model, self.state.params, self.prompts.ids[0], settings.max_new_tokens
-            )
-        self.evaluations = {step: each for step, each in folder.evaluations().items() if step <= self.done}
-        self._saved_at, self._flat_steps = time.monotonic(), 0
-        self._begun = False
+        self.keeper = Keeper(settings, self.crew, folder, self.display)
+        self.token_budget = settings.token_budget or TOKEN_BUDGET[default_device().type]
+        self.done = self._furthest = self._failures = self._flat_steps = 0
         self._recorded = True  # is the state the one that the logs end with?
         self._warned: set[str] = set()
+        self._trackers = ExitStack()
+        self._restored = False
+        self._surviving(self._check_engine)
+        self._track = self._trackers.enter_context(trackers(settings.log_to, folder.path, vars(settings), self.done))
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.crew.trainer
+
+    @property
+    def state(self) -> rl.State:
+        """This rank's part of it."""
+        return self.trainer.state
 
     def step(self) -> dict[str, Any]:
-        """Take the next step, and return its line of `metrics.jsonl`."""
+        """Take the next step, and return its line of `metrics.jsonl`. After a lost rank, that may be an earlier one."""
+        return self._surviving(self._step)
+
+    def save(self) -> None:
+        """Have a checkpoint on the disk, unless there is nothing new or an update broke off."""
+        if self._recorded and self._restored and self.crew.linked:
+            with self.signals.held():
+                self.keeper.start(self.done)
+                self.keeper.finish()
+
+    def finish(self) -> None:
+        """Save, write `model/`, and evaluate."""
+        last = self.done
+
+        def finish() -> None:
+            while self.done < last:
+                self._step()
+            self._check()
+            self._begin()
+            self.save()
+            with self.display.phase("exporting"), files.replacing(self.folder.model) as path:
+                self.crew.call(Trainer.export, path)
+            self._evaluate()
+            self._log_evaluations()
+
+        self._surviving(finish)
+
+    def close(self) -> None:
+        with self._trackers:
+            try:
+                self.save()
+            finally:
+                self.keeper.drop()
+                if 0 < (saved := self.keeper.saved) < self.settings.steps:
+                    self.display.say(f"Stopped. The same command continues from the checkpoint of step {saved}.")
+
+    def _surviving(self, work: Callable[[], T]) -> T:
+        """`work()`, tried again after a lost rank or link, and with smaller micro-batches after a lack of memory."""
+        while True:
+            try:
+                if not self.crew.linked:
+                    self._relink()
+                if not self._restored:
+                    self._restore()
+                return work()
+            except PlaitError as error:
+                if OUT_OF_MEMORY in str(error):
+                    self._shrink(error)
+                elif isinstance(error, LinkError) and self._failures < RECOVERIES and self.crew.may_recover:
+                    self._failures += 1
+                    self.display.say(f"Warning: {error} Recovering.")
+                else:
+                    raise
+
+    def _shrink(self, error: PlaitError) -> None:
+        self._recorded = True
+        if self.token_budget <= LEAST_BUDGET:
+            remedy = "Lower --max-new-tokens or --activation-gib, or add ranks with --cp or --tp."
+            raise PlaitError(f"{error} It did so even with one sequence at a time. {remedy}") from None
+        self.token_budget //= 2
+        self.display.say(f"Warning: {error} Trying again with --token-budget {self.token_budget}.")
+
+    def _relink(self) -> None:
+        self.keeper.drop()
+        if self.crew.recover(self.done if self._restored else None):
+            self._recorded = True
+            self.display.say(f"All ranks still hold step {self.done}, and go on from there.")
+        else:
+            self._restored = False
+
+    def _restore(self) -> None:
+        self.crew.call(Trainer.prepare)
+        self.folder.check(model=checkpoints.fingerprint(self.sampler.model))
+        self.done = self.keeper.restore()
+        self.display.step, self.display.steps = self.done, self.settings.steps
+        self.evaluations = {step: each for step, each in self.folder.evaluations().items() if step <= self.done}
+        self._restored, self._recorded, self._begun = True, True, False
+
+    def _check_engine(self) -> None:
+        with self.display.phase("checking the engine"):
+            self.crew.call(Trainer.check_engine, self.prompts.ids[0])
+
+    def _step(self) -> dict[str, Any]:
         self._check()
         if not self.done and self._evaluate():
             self.display.say(f"Held out, before training: {summary(self.evaluations[0])}")
-        settings, phase, step, started = self.settings, self.display.phase, self.done + 1, time.perf_counter()
+        settings, step, started = self.settings, self.done + 1, time.perf_counter()
         seen, keep_all = self._collect(step), settings.beta > 0
         with self.signals.held():
+            self.keeper.finish()
             self._recorded = False
-            with phase("update"):
-                batch = rl.pack(seen.groups, seen.advantages, token_budget=settings.token_budget, keep_all=keep_all)
-                self.state, scalars = self.update(self.state, batch, self.reference)
-                update = {name: scalar.item() for name, scalar in scalars.items()}
+            with self.display.phase("update"):
+                update = self.crew.call(Trainer.step, seen.groups, seen.advantages, self.token_budget, keep_all)
             metrics = self._metrics(step, records.metrics(seen, update, keep_all), time.perf_counter() - started)
             metrics = finite(metrics | {name: x for name, x in seen.scores.metrics.items() if name not in metrics})
             if metrics["logprob_mismatch"] and settings.strict:
@@ -77,38 +161,14 @@ class Run:
             self.folder.append(SAMPLES, records.samples(step, seen))
             self.folder.append(METRICS, [metrics])
             self.done, self._recorded = step, True
+            if step > self._furthest:
+                self._furthest, self._failures = step, 0
+            self._track(metrics)
             self.display.finish_step(metrics)
             self._warn(seen, metrics)
-        overdue = time.monotonic() + metrics["time/step"] > self._saved_at + 60 * settings.save_minutes
-        if overdue or (settings.save_every and step % settings.save_every == 0):
-            self.save()
+            if self.keeper.is_due(step, metrics["time/step"]):
+                self.keeper.start(step)
         return metrics
-
-    def save(self) -> None:
-        """Write a checkpoint, unless there is nothing new or an update broke off."""
-        if self.done == self._saved or not self._recorded:
-            return
-        with self.signals.held(), self.display.phase("saving"):
-            with self.folder.saving(self.done) as path:
-                checkpoints.save(self.state, self.done, path)
-            self._saved, self._saved_at = self.done, time.monotonic()
-
-    def finish(self) -> None:
-        """Save, write `model/`, and evaluate."""
-        self._check()
-        self._begin()
-        self.save()
-        with self.display.phase("exporting"), files.replacing(self.folder.model) as path:
-            models.save(self.sampler.model, self.state.params, path)
-        self._evaluate()
-        self._log_evaluations()
-
-    def close(self) -> None:
-        try:
-            self.save()
-        finally:
-            if 0 < self._saved < self.settings.steps:
-                self.display.say(f"Stopped. The same command continues from the checkpoint of step {self._saved}.")
 
     def _check(self) -> None:
         self.signals.check()
@@ -116,19 +176,12 @@ class Run:
             raise PlaitError("An update of this run broke off. Start it again, to continue from its last checkpoint.")
 
     def _collect(self, step: int) -> records.Experience:
-        settings, data, n = self.settings, self.prompts.data, self.settings.group_size
-        rows = rows_of_step(len(data.rows), settings.prompts_per_step, settings.seed, step)
-        with self.display.phase("rollout", len(rows) * n):
-            groups = self.sampler.engine.sample(
-                self.state.params,
-                [self.prompts.ids[row] for row in rows],
-                n=n,
-                key=(settings.seed, step),
-                sampling=rollout.Sampling(settings.max_new_tokens, settings.temperature, settings.ignore_eos),
-                on_completion=self.display.advance,
-            )
-        with self.display.phase("reward"):
-            texts, scores = self.sampler.score(data, rows, groups, self._trainer_state())
+        settings, n = self.settings, self.settings.group_size
+        rows = rows_of_step(len(self.prompts.ids), settings.prompts_per_step, settings.seed, step)
+        sampling = rollout.Sampling(settings.max_new_tokens, settings.temperature, settings.ignore_eos)
+        groups, texts, scores = self.sampler.sample(
+            self.prompts, rows, self._trainer_state(), n=n, key=(settings.seed, step), sampling=sampling
+        )
         totals = scores.totals
         advantages = rl.advantages(totals[start : start + n] for start in range(0, len(totals), n))
         return records.Experience(rows, groups, texts, scores, advantages)
@@ -155,7 +208,7 @@ class Run:
         """Evaluate, unless there is no held-out data or this step has its evaluation."""
         if not self.held_out or self.done in self.evaluations:
             return False
-        self.evaluations[self.done] = self.sampler.evaluate(self.state.params, self.held_out, self._trainer_state())
+        self.evaluations[self.done] = self.sampler.evaluate(self.held_out, self._trainer_state())
         return True
 
     def _log_evaluations(self) -> None:

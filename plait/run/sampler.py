@@ -1,54 +1,87 @@
 """From rows of data to scored completions, for training and for evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor
-
 from plait import models, rollout
-from plait.run import engines
+from plait.run.crew import Crew
 from plait.run.data import Data
 from plait.run.display import Display
 from plait.run.prompts import Prompts, encode
 from plait.run.rewards import Rewards, Scores, mean
 from plait.run.settings import EvalSettings
+from plait.run.trainer import Trainer
 
 EVAL_ROWS = 64  # per call of a reward: as many as in a default step, so that one timeout suits both
 
 
-class Sampler:
-    """A model without its weights, and all that it takes to sample from it and score the result."""
+class CrewEngine(rollout.Engine):
+    """The ranks' engine, on the weights that they hold."""
 
-    def __init__(self, settings: EvalSettings, rewards: Rewards, display: Display) -> None:
-        self.settings, self.rewards, self.display = settings, rewards, display
+    def __init__(self, crew: Crew) -> None:
+        self.crew, self.name, self.exact = crew, crew.trainer.engine.name, crew.trainer.engine.exact
+        self._requests: list[rollout.Request] = []
+
+    def load(self, params: object) -> None:
+        self._requests = []
+        self.crew.call(Trainer.begin_rollout)
+
+    def submit(self, request: rollout.Request) -> None:
+        self._requests.append(request)
+
+    def poll(self) -> dict[Hashable, rollout.Completion]:
+        requests, self._requests = self._requests, []
+        return self.crew.call(Trainer.poll, requests)
+
+    def release(self) -> None:
+        if self.crew.linked:
+            self.crew.call(Trainer.end_rollout)
+
+
+class Sampler:
+    """A model on its ranks, and all that it takes to sample from it and score the result."""
+
+    def __init__(self, settings: EvalSettings, rewards: Rewards, display: Display, crew: Crew) -> None:
+        self.settings, self.rewards, self.display, self.crew = settings, rewards, display, crew
         self.model = models.describe(settings.model)
         self.tokenizer = models.Tokenizer(self.model.folder)
-        self.engine = engines.engine(settings, self.model, settings.engine, timeout=settings.engine_timeout)
+        crew.start(self.model)
+        self.engine: Any = CrewEngine(crew)
+        if crew.size > 1:
+            display.say(f"Running on {crew.size} ranks, as {crew.trainer.mesh}")
         display.say(f"Sampling with {self.engine.name}")
-
-    def load_params(self) -> models.Params[Tensor]:
-        return models.load_params(self.settings.model, self.model.config)
 
     def encode(self, data: Data) -> Prompts:
         return encode(data, self.tokenizer, self.model.config, self.settings)
 
-    def score(
-        self, data: Data, rows: Sequence[int], groups: Sequence[rollout.Group], state: SimpleNamespace
-    ) -> tuple[list[str], Scores]:
-        """The text and the scores of each completion, group after group."""
-        owners = [row for row, group in zip(rows, groups, strict=True) for _ in group.completions]
-        ids = [completion.ids for group in groups for completion in group.completions]
-        texts = [self.tokenizer.decode(each) for each in ids]
-        return texts, self.rewards.score(data, owners, texts, ids, state)
+    def sample(
+        self, prompts: Prompts, rows: Sequence[int], state: SimpleNamespace, **options: Any
+    ) -> tuple[list[rollout.Group], list[str], Scores]:
+        """A group for each row; and each completion's text and scores. A group is scored while others are sampled."""
+        texts: dict[int, list[str]] = {}
+        with self.rewards.scoring(prompts.data, state) as scoring:
 
-    def evaluate(self, params: models.Params[Tensor], prompts: Prompts, state: SimpleNamespace) -> dict[str, Any]:
+            def score(slot: int, group: rollout.Group) -> None:
+                ids = [completion.ids for completion in group.completions]
+                texts[slot] = [self.tokenizer.decode(each) for each in ids]
+                scoring.add(slot, rows[slot], texts[slot], ids)
+
+            with self.display.phase("rollout", len(rows) * options["n"]):
+                ids = [prompts.ids[row] for row in rows]
+                groups = self.engine.sample(None, ids, on_completion=self.display.advance, on_group=score, **options)
+            with self.display.phase("reward"):
+                return groups, [text for slot in sorted(texts) for text in texts[slot]], scoring.finish()
+
+    def evaluate(self, prompts: Prompts, state: SimpleNamespace) -> dict[str, Any]:
         """The mean reward of one greedy completion for each row."""
         greedy, rows = rollout.Sampling(self.settings.max_new_tokens, temperature=0), range(len(prompts.ids))
         with self.display.phase("evaluating", len(rows)):
-            groups = self.engine.sample(params, prompts.ids, n=1, sampling=greedy, on_completion=self.display.advance)
+            groups = self.engine.sample(None, prompts.ids, n=1, sampling=greedy, on_completion=self.display.advance)
+            ids = [group.completions[0].ids for group in groups]
+            texts = [self.tokenizer.decode(each) for each in ids]
             parts = [slice(start, start + EVAL_ROWS) for start in rows[::EVAL_ROWS]]
-            scores = [self.score(prompts.data, rows[part], groups[part], state)[1] for part in parts]
+            scores = [self.rewards.score(prompts.data, rows[part], texts[part], ids[part], state) for part in parts]
         totals = [total for each in scores for total in each.totals]
         return {
             "reward": mean(totals),

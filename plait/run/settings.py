@@ -258,6 +258,9 @@ class Settings(EvalSettings):
         least=0,
         may_change=True,
     )
+    log_to: list[str] | None = _setting(
+        "Also send the metrics there. Repeat it for both.", None, choices=("tensorboard", "wandb"), may_change=True
+    )
     save_every: int | None = _setting("Also save a checkpoint every N steps.", None, least=1, may_change=True)
     save_minutes: float = _setting("The longest time between checkpoints.", 10.0, above=0, may_change=True)
     keep_checkpoints: int = _setting("How many of the newest checkpoints stay.", 2, least=1, may_change=True)

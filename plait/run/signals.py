@@ -21,7 +21,7 @@ class Signals:
 
     def __init__(self, on_signal: Callable[[], None]) -> None:
         self.on_signal = on_signal
-        self._number, self._since, self._holding = 0, 0.0, False
+        self.number, self._since, self._holding = 0, 0.0, 0
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -36,22 +36,28 @@ class Signals:
             self.check()  # a library may have wrapped the exception, or Ctrl-C may have ended its C++ compiler
 
     def check(self) -> None:
-        if self._number:
-            raise Stopped(self._number) from None
+        if self.number:
+            raise Stopped(self.number) from None
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        self._holding = True
+    def held(self, raising: bool = True) -> Iterator[None]:
+        self._holding += 1
         try:
             yield
         finally:
-            self._holding = False
-        self.check()
+            self._holding -= 1
+        if raising and not self._holding:
+            self.check()
+
+    def deliver(self, number: int) -> None:
+        """Take note of a signal, which another rank may have got."""
+        if not self.number:
+            self.number, self._since = number, time.monotonic()
+            self.on_signal()
 
     def _handle(self, number: int, frame: object) -> None:
-        if not self._number:
-            self._number, self._since = number, time.monotonic()
-            self.on_signal()
+        if not self.number:
+            self.deliver(number)
             if not self._holding:
                 self.check()
         elif number == signal.SIGINT and time.monotonic() > self._since + 1:  # wrappers pass one signal on twice

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import pytest
 import torch
+import xxhash
 from safetensors.torch import load_file, save_file
 
 from plait import run, tree
@@ -108,7 +109,10 @@ def test_checkpoints_keep_their_stored_format(finished):
     from torch.distributed.checkpoint import FileSystemReader
 
     folder = finished.out / "checkpoints/step-16"
-    assert json.loads((folder / "checkpoint.json").read_text()) == {"format": 1, "step": 16}
+    sums = {
+        path.name: xxhash.xxh3_128_hexdigest(path.read_bytes()) for path in folder.iterdir() if path.suffix != ".json"
+    }
+    assert json.loads((folder / "checkpoint.json").read_text()) == {"format": 1, "step": 16, "xxh3": sums}
     layer = ["attention_norm", "mlp_norm", *(f"{name}.weight" for name in ("q", "k", "v", "o", "gate", "up", "down"))]
     leaves = ["embedding", "norm", *(f"layers.{i}.{name}" for i in range(2) for name in layer)]
     expected = {f"{part}.{leaf}" for part in ("params", "optimizer.1.mean", "optimizer.1.variance") for leaf in leaves}
@@ -118,9 +122,9 @@ def test_checkpoints_keep_their_stored_format(finished):
 
 def test_a_run_that_is_interrupted_fails_and_is_extended_ends_bit_equal(finished, fresh, monkeypatch):
     with pytest.raises(KeyboardInterrupt), run.start(replace(fresh, steps=5)) as training:
-        update = training.update
+        update = training.trainer.update
         training.step()
-        training.update = lambda *args: (update(*args), signal.raise_signal(signal.SIGINT))[0]
+        training.trainer.update = lambda *args: (update(*args), signal.raise_signal(signal.SIGINT))[0]
         training.step()
     assert checkpoints(fresh.out) == {"step-2"}  # the update that Ctrl-C fell into is kept
 
@@ -176,8 +180,6 @@ def damage(pattern, content):
         (lambda s: {"steps": 15}, "at step 16, past --steps 15"),
         (lambda s: (s.out / "run.json").unlink() or {}, "holds something other than a plait run"),
         (lambda s: shutil.rmtree(s.out / "checkpoints") or {}, "no checkpoint left"),
-        (damage("checkpoints/step-16/*.distcp", "short"), "step-16 is damaged"),
-        (damage("checkpoints/step-16/.metadata", "short"), "step-16 is damaged"),
         (damage("checkpoints/step-16/checkpoint.json", '{"format": 2}'), "checkpoint format 2"),
     ],
 )
@@ -187,6 +189,68 @@ def test_a_run_that_cannot_be_continued_is_refused_with_nothing_overwritten(copi
     with pytest.raises(PlaitError, match=message):
         run.train(settings)
     assert contents(copied.out) == before
+
+
+def flip_a_bit(data):
+    return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "spoil", "continues"),
+    [
+        ("step-16/*.distcp", lambda data: data[:-100], "Continuing from step 12"),
+        ("step-16/*.distcp", flip_a_bit, "Continuing from step 12"),
+        ("step-16/.metadata", lambda data: b"short", "Continuing from step 12"),
+        ("step-*/checkpoint.json", lambda data: b"", "step  1/16"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named_and_set_aside_for_the_one_before(
+    finished, copied, capsys, pattern, spoil, continues
+):
+    for path in (copied.out / "checkpoints").glob(pattern):
+        path.write_bytes(spoil(path.read_bytes()))
+    spoilt = contents(copied.out / "checkpoints/step-16")
+    run.train(copied)
+    output = capsys.readouterr().out
+    assert "step-16 is damaged" in output and continues in output
+    assert results(copied.out) == results(finished.out)
+    assert contents(next((copied.out / "checkpoints").glob("damaged-step-16-*"))) == spoilt
+
+
+def test_a_checkpoint_as_pytorch_writes_it_without_checksums_opens(finished, copied):
+    import torch.distributed.checkpoint as dcp
+
+    shutil.rmtree(copied.out / "checkpoints/step-16")
+    with run.start(copied) as training:
+        tensors = tree.named_tensors(training.state)
+    shutil.rmtree(folder := copied.out / "checkpoints/step-12")
+    dcp.save(tensors, checkpoint_id=folder, no_dist=True)
+    (folder / "checkpoint.json").write_text('{"format": 1, "step": 12}')
+    with run.start(copied) as training:
+        assert training.done == 12
+    run.train(copied)
+    assert results(copied.out) == results(finished.out)
+
+
+def test_a_lack_of_memory_halves_the_micro_batches_until_they_fit(finished, fresh, capsys):
+    def cramped(limit):
+        def update(state, batch, reference):
+            torch.empty(1 << 50 if max(len(part.tokens) for part in batch) > limit else 1)
+            return real(state, batch, reference)
+
+        return update
+
+    with run.start(replace(fresh, token_budget=800)) as training:
+        real = training.trainer.update
+        training.trainer.update = cramped(200)
+        training.step()
+        assert read_rows(fresh.out / "samples.jsonl") == read_rows(finished.out / "samples.jsonl")[:3]
+        assert results(fresh.out)[0] == results(finished.out)[0][:1]
+        assert "out of memory in the update. Trying again with --token-budget 200" in capsys.readouterr().out
+        training.trainer.update = cramped(1)
+        with pytest.raises(PlaitError, match="even with one sequence"):
+            training.step()
+    assert checkpoints(fresh.out) == {"step-1"}
 
 
 def test_a_second_run_in_the_same_folder_is_refused(fresh):
@@ -257,7 +321,7 @@ def test_a_gradient_that_is_not_finite_is_announced_changes_nothing_and_logs_val
     with run.start(replace(fresh, strict=False)) as training:
         before = [tensor.clone() for tensor in tree.tensors(training.state)]
         tamper(training, lambda logprob: float("nan"))
-        update = training.update
+        update = training.trainer.update
 
         def poisoned(state, batch, reference):
             for leaf in batch:
@@ -265,7 +329,7 @@ def test_a_gradient_that_is_not_finite_is_announced_changes_nothing_and_logs_val
                 leaf.sampled.nan_to_num_()
             return update(state, batch, reference)
 
-        training.update = poisoned
+        training.trainer.update = poisoned
         training.step()
         assert all(map(torch.equal, before, tree.tensors(training.state)))
     assert read_rows(fresh.out / "metrics.jsonl")[0]["grad_norm"] is None
@@ -278,7 +342,7 @@ def test_the_kl_penalty_is_against_the_base_model_also_after_a_resume(fresh):
     settings = replace(fresh, beta=0.1, reward=fresh.reward[0].replace("early", "first_row_only"), prompts_per_step=4)
     run.train(replace(settings, steps=1))
     with run.start(settings) as training:
-        assert torch.equal(training.reference.norm, tiny.build("llama").model.norm.weight)
+        assert torch.equal(training.trainer.reference.norm, tiny.build("llama").model.norm.weight)
         training.step()
     first, second = read_rows(fresh.out / "metrics.jsonl")
     assert first["kl"] == 0 < second["kl"]

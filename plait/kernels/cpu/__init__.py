@@ -5,7 +5,7 @@ import torch
 from plait import ops
 from plait.kernels.cpu import attention, head, matmul, norm
 from plait.kernels.kernel import Kernel
-from plait.ops import fused
+from plait.ops import fused, partial
 
 KERNELS = tuple(
     Kernel(op, call, (torch.float32,))
@@ -17,5 +17,11 @@ KERNELS = tuple(
         (fused.paged_rope_attention, attention.cpu_paged_rope_attention),
         (fused.head_logprobs, head.cpu_head_logprobs),
         (fused.head_sample, head.cpu_head_sample),
+        (partial.linear_terms, matmul.onednn_linear_terms),
+        (partial.dealt_rope_attention, attention.cpu_dealt_rope_attention),
+        (partial.head_summaries, head.cpu_head_summaries),
+        (partial.head_merge, head.cpu_head_merge),
+        (partial.head_logits, head.cpu_head_logits),
+        (partial.head_draw, head.cpu_head_draw),
     )
 )

@@ -87,8 +87,9 @@ def _empty_like(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 @opaque(lambda grad, out, lse, q, k, v, *_: _empty_like(q, k, v))
 def _cpu_attention_backward(
-    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tensor,
+    first: int, step: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Given the whole softmax's `lse`, PyTorch's fused backward on some of the keys gives just their share."""
     grads = torch.zeros(q.shape), torch.zeros(k.shape), torch.zeros(v.shape)
 
@@ -96,19 +97,25 @@ def _cpu_attention_backward(
         def view(x: Tensor, rows: slice) -> Tensor:
             return x[rows].unflatten(0, (batch, -1)).transpose(1, 2)
 
-        g, o, l, a = (view(x, queries) for x in (grad, out, lse, q))  # noqa: E741
-        parts = flash_attention_backward(g, a, view(k, keys), view(v, keys), o, l, causal)
-        for total, rows, part in zip(grads, (queries, keys, keys), parts, strict=True):
-            view(total, rows).add_(part)
+        if queries.start < queries.stop:
+            g, o, l, a = (view(x, queries) for x in (grad, out, lse, q))  # noqa: E741
+            parts = flash_attention_backward(g, a, view(k, keys), view(v, keys), o, l, causal)
+            for total, rows, part in zip(grads, (queries, keys, keys), parts, strict=True):
+                view(total, rows).add_(part)
+
+    def readers(start: int, stop: int) -> slice:
+        return slice(-((first - start) // step), -((first - stop) // step))
 
     rows = [
         (*segment, prefix) for segment, prefix in zip(segments.tolist(), prefixes.tolist(), strict=True) if segment[1]
     ]
-    for _, span, count in _adjacent(rows, lambda row: row[1]):
-        add(span, span, count, causal=True)
+    # Every `step`th key makes a plain causal triangle with the queries that follow the first of them.
+    for _, span, count in _adjacent(rows, lambda row: row[1] if step == 1 else row):
+        for start in range(span.start, span.start + step):
+            add(readers(start, span.stop), slice(start, span.stop, step), count, causal=True)
     for (offset, prefix), span, _ in _adjacent(rows, lambda row: row[2:]):
         if offset:
-            add(span, slice(prefix, prefix + offset), 1, causal=False)
+            add(readers(span.start, span.stop), slice(prefix, prefix + offset), 1, causal=False)
     return grads
 
 
@@ -125,19 +132,24 @@ def _adjacent(rows: list[tuple[int, ...]], key: Any) -> list[tuple[Any, slice, i
     return [(shared, slice(run[0][0], run[-1][0] + run[-1][1]), len(run)) for shared, run in runs]
 
 
-def _gradient(grads: Any, outputs: Any, *args: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _gradient(grads: Any, outputs: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _cpu_attention_backward(grads[0].contiguous(), *outputs, *args)
 
 
 @opaque(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2])), _gradient)
-def _cpu_attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tensor) -> tuple[Tensor, Tensor]:
-    plan = _packed_plan(_bytes(segments), _bytes(prefixes), len(segments), q.shape[1], *k.shape[1:])
+def _cpu_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tensor, first: int, step: int
+) -> tuple[Tensor, Tensor]:
+    plan = _packed_plan(_bytes(segments), _bytes(prefixes), len(segments), first, step, q.shape[1], *k.shape[1:])
     return _run(plan, q, k, v)
 
 
 @opaque(lambda q, *_: q.new_empty(q.shape))
-def _cpu_paged_attention(q: Tensor, keys: Tensor, values: Tensor, segments: Tensor, pages: Tensor) -> Tensor:
-    plan = _paged_plan(_bytes(segments), _bytes(pages), len(segments), keys.shape[1], q.shape[1], *keys.shape[2:])
+def _cpu_paged_attention(
+    q: Tensor, keys: Tensor, values: Tensor, segments: Tensor, pages: Tensor, first: int, step: int
+) -> Tensor:
+    page, *shape = keys.shape[1:]
+    plan = _paged_plan(_bytes(segments), _bytes(pages), len(segments), page, first, step, q.shape[1], *shape)
     return _run(plan, q, keys, values)[0]
 
 
@@ -164,7 +176,14 @@ def cpu_rope_attention(
     real = _real_tokens(segments, q.shape[0])  # so that NaN in padding reaches no weight's gradient
     q, k, cos, sin = q.where(real[:, None], 0), k.where(real[:, None], 0), cos.where(real, 0), sin.where(real, 0)
     q, k = _query(q, q_weight, eps, cos, sin), cpu_norm_rope(k, k_weight, eps, cos, sin)
-    return _cpu_attention(q, k, v, segments, prefixes)[0]
+    return _cpu_attention(q, k, v, segments, prefixes, 0, 1)[0]
+
+
+def cpu_dealt_rope_attention(
+    q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
+    segments: Tensor, prefixes: Tensor, first: int, step: int,
+) -> Tensor:  # fmt: skip
+    return _cpu_attention(_query(q, q_weight, eps, cos, sin), k, v, segments, prefixes, first, step)[0]
 
 
 def cpu_paged_rope_attention(
@@ -177,8 +196,10 @@ def cpu_paged_rope_attention(
     sin: Tensor,
     segments: Tensor,
     pages: Tensor,
+    first: int = 0,
+    step: int = 1,
 ) -> Tensor:
-    return _cpu_paged_attention(_query(q, q_weight, eps, cos, sin), keys, values, segments, pages)
+    return _cpu_paged_attention(_query(q, q_weight, eps, cos, sin), keys, values, segments, pages, first, step)
 
 
 def _query(q: Tensor, weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,68 +1,118 @@
 """The head, a leaf of the vocabulary at a time. Sampling and scoring share every step to the log-probability."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait import ops
+from plait.kernels import head
 from plait.kernels.cpu.matmul import multiply
 from plait.kernels.kernel import opaque
 
 SCORED_ROWS = 1024  # at a time, in one leaf
-SAMPLED_ROWS = 128  # at a time, in all leaves
 
 
-def _leaves(weight: Tensor) -> Iterator[tuple[int, int]]:
-    width = ops.vocabulary_leaf(len(weight))
-    return ((start, min(width, len(weight) - start)) for start in range(0, len(weight), width))
+def _spans(size: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, size)) for start in range(0, size, step))
 
 
-def _leaf(hidden: Tensor, weight: Tensor, temperature: Tensor, start: int, width: int) -> tuple[Tensor, ...]:
-    """The logits less their peak [rows, width]; that peak and their exponentials' sum [rows, 1]; the exponentials."""
-    logits = multiply(hidden, weight, 0, start, width).div_(temperature)
-    peak = logits.amax(-1, keepdim=True)
+def _logits(hidden: Tensor, weight: Tensor, temperature: Tensor, words: slice) -> Tensor:
+    return multiply(hidden, weight, 0, words.start, words.stop - words.start).div_(temperature)
+
+
+def _summarise(logits: Tensor, summary: Tensor, moment: bool) -> None:
+    """Fill the first columns of summary [rows, 4]. It uses `logits` up."""
+    peak = summary[:, :1] = logits.amax(-1, keepdim=True)
     exps = logits.sub_(peak).exp()
-    return logits, peak, exps.sum(-1, keepdim=True), exps
+    summary[:, 1] = exps.sum(-1)
+    if moment:
+        summary[:, 2] = exps.mul_(logits).sum(-1)
 
 
-def _merge(peaks: Sequence[Tensor], sums: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """What turns each leaf's shifted logits into log-probabilities, [rows, leaves]; and the log of the denominator."""
-    shifts = torch.cat(list(peaks), 1)
-    peak = shifts.amax(-1, keepdim=True)
-    log_total = ops.pairwise(torch.add, (shifts.sub_(peak).exp() * torch.cat(list(sums), 1)).split(1, 1)).log()
+def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """A place in the leaf for each target, and whether it is the target's."""
+    place = targets.clamp(words.start, words.stop - 1)
+    return place - words.start, place == targets
+
+
+def _shifts(summaries: Tensor) -> tuple[Tensor, Tensor]:
+    """Each leaf's peak as a log-probability, [rows, leaves]; and the log of the denominator."""
+    peak = summaries[..., 0].amax(-1, keepdim=True)
+    shifts = summaries[..., 0] - peak
+    log_total = ops.pairwise(torch.add, (shifts.exp() * summaries[..., 1]).split(1, 1)).log()
     return shifts - log_total, peak + log_total
 
 
-def _score(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    peaks, sums, moments, picked = [], [], [], []
-    for start, width in _leaves(weight):
-        logits, peak, total, exps = _leaf(hidden, weight, temperature, start, width)
-        peaks.append(peak)
-        sums.append(total)
-        moments.append(exps.mul_(logits).sum(-1, keepdim=True))
-        picked.append(logits.gather(1, (targets - start).clamp_(0, width - 1)))
-    shifts, lse = _merge(peaks, sums)
-    logprobs = (torch.cat(picked, 1) + shifts).gather(1, targets // ops.vocabulary_leaf(len(weight)))
-    entropy = -(shifts.exp() * (torch.cat(moments, 1) + shifts * torch.cat(sums, 1))).sum(-1)
-    return logprobs, entropy, lse
+@opaque(lambda hidden, weight, *_: (hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)))
+def _cpu_head_backward(
+    hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int, summaries: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    """With s = z - peak, a logit's gradient is `exp(s) (d_total + d_moment (1 + s))`, plus the target's."""
+    scaled, through_moment = hidden / temperature, grad[..., 2].any()
+    d_hidden, d_weight = torch.zeros(hidden.shape), torch.empty(weight.shape)
+    for rows in _spans(len(hidden), SCORED_ROWS):
+        for i, words in enumerate(_spans(len(weight), leaf)):
+            _, d_total, d_moment, d_logit = grad[rows, i].split(1, 1)
+            shifted = (scaled[rows] @ weight[words].T).sub_(summaries[rows, i, :1])
+            factor = d_total + d_moment * (1 + shifted) if through_moment else d_total
+            place, inside = _locate(targets[rows], words)
+            d_logits = shifted.exp_().mul_(factor).scatter_add_(1, place, d_logit * inside)
+            d_hidden[rows].addmm_(d_logits, weight[words])
+            d_weight[words].addmm_(d_logits.T, scaled[rows], beta=1 if rows.start else 0)
+    return d_hidden / temperature, d_weight
 
 
-def _draw(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def _gradient(grads: Any, outputs: Any, *args: Any) -> tuple[Tensor, Tensor]:
+    return _cpu_head_backward(*(*args, outputs[0], grads[0]))
+
+
+@opaque(head.empty_summaries, _gradient)
+def _cpu_head_summaries(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int) -> Tensor:
+    summaries = head.empty_summaries(hidden, weight, leaf)
+    for rows in _spans(len(hidden), SCORED_ROWS):
+        for i, words in enumerate(_spans(len(weight), leaf)):
+            logits = _logits(hidden[rows], weight, temperature[rows], words)
+            place, inside = _locate(targets[rows], words)
+            summaries[rows, i, 3:] = logits.gather(1, place).where(inside, 0)
+            _summarise(logits, summaries[rows, i], moment=True)
+    return summaries
+
+
+@opaque(head.empty_merged, head.merge_gradient)
+def _cpu_head_merge(summaries: Tensor, targets: Tensor, leaf: int) -> tuple[Tensor, Tensor, Tensor]:
+    (peak, total, moment, logit), (shifts, lse) = summaries.unbind(-1), _shifts(summaries)
+    entropy = -(shifts.exp() * (moment + shifts * total)).sum(-1)
+    return (logit - peak + shifts).gather(1, targets // leaf), entropy, lse
+
+
+@opaque(head.empty_logits)
+def _cpu_head_logits(hidden: Tensor, weight: Tensor, temperature: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    """The moments stay 0, since no draw reads them."""
+    logits, summaries = head.empty_logits(hidden, weight, leaf)
+    summaries.zero_()
+    for i, words in enumerate(_spans(len(weight), leaf)):
+        logits[:, words] = part = _logits(hidden, weight, temperature, words)
+        _summarise(part, summaries[:, i], moment=False)
+    return logits, summaries
+
+
+@opaque(head.empty_drawn)
+def _cpu_head_draw(logits: Tensor, summaries: Tensor, uniform: Tensor, first: int, leaf: int) -> Tensor:
     """Choose a leaf by its mass, then a token in it with what is left of the random number."""
-    width = ops.vocabulary_leaf(len(weight))
-    logits, peaks, sums = zip(*(_leaf(hidden, weight, temperature, *leaf)[:3] for leaf in _leaves(weight)), strict=True)
-    shifts, _ = _merge(peaks, sums)
-    greedy = uniform[:, None] < 0
-    leaf, rest = _invert(shifts.exp() * torch.cat(sums, 1), uniform[:, None])
-    leaf = torch.where(greedy, torch.cat(list(peaks), 1).argmax(1, keepdim=True), leaf)
+    (shifts, _), greedy = _shifts(summaries), uniform[:, None] < 0
+    index, rest = _invert(shifts.exp() * summaries[..., 1], uniform[:, None])
+    index = torch.where(greedy, summaries[..., 0].argmax(1, keepdim=True), index)
 
-    chosen = torch.full((len(hidden), width), -torch.inf)
-    for row, index in enumerate(leaf[:, 0].tolist()):
-        chosen[row, : logits[index].shape[1]] = logits[index][row]
+    chosen, starts = torch.full((len(logits), leaf), -torch.inf), index * leaf - first
+    own = (starts >= 0) & (starts < logits.shape[1])
+    for row, start in enumerate(starts.where(own, logits.shape[1])[:, 0].tolist()):
+        part = logits[row, start : start + leaf]
+        chosen[row, : len(part)] = part
+    chosen -= summaries[..., 0].gather(1, index)
     place = torch.where(greedy, chosen.argmax(1, keepdim=True), _invert(chosen.exp(), rest)[0])
-    return (leaf * width + place)[:, 0], chosen.gather(1, place) + shifts.gather(1, leaf)
+    return torch.cat([index * leaf + place, chosen.gather(1, place) + shifts.gather(1, index)], 1).where(own, 0)
 
 
 def _invert(masses: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,69 +120,37 @@ def _invert(masses: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     masses = masses.double()
     ends = masses.cumsum(1)
     target = uniform.clamp(0, 1 - 2**-50) * ends[:, -1:]
-    index = (ends <= target).sum(1, keepdim=True)
+    index = (ends <= target).sum(1, keepdim=True).clamp_(max=masses.shape[1] - 1)
     return index, 1 - (ends.gather(1, index) - target) / masses.gather(1, index)
 
 
-def _in_chunks(f: Any, rows: int, hidden: Tensor, weight: Tensor, *per_row: Tensor) -> Any:
-    chunks = zip(hidden.split(rows), *(x.split(rows) for x in per_row), strict=True)
-    return tuple(map(torch.cat, zip(*(f(h, weight, *rest) for h, *rest in chunks), strict=True)))
-
-
-@opaque(lambda hidden, weight, *_: (hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)))
-def _cpu_head_backward(
-    hidden: Tensor,
-    weight: Tensor,
-    temperature: Tensor,
-    targets: Tensor,
-    entropy: Tensor,
-    lse: Tensor,
-    d_logprobs: Tensor,
-    d_entropy: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """A logit's gradient is `d_logprob (is target - p) - d_entropy p (log p + entropy)`."""
-    scaled = hidden / temperature
-    d_hidden, d_weight = d_logprobs * weight[targets[:, 0]], torch.empty(weight.shape)
-    for first in range(0, len(hidden), SCORED_ROWS):
-        rows = slice(first, first + SCORED_ROWS)
-        for start, width in _leaves(weight):
-            leaf = slice(start, start + width)
-            logprobs = (scaled[rows] @ weight[leaf].T).sub_(lse[rows])
-            factor = d_logprobs[rows]
-            if d_entropy is not None:
-                factor = factor + d_entropy[rows, None] * (logprobs + entropy[rows, None])
-            d_logits = logprobs.exp_().mul_(-factor)
-            d_hidden[rows].addmm_(d_logits, weight[leaf])
-            d_weight[leaf].addmm_(d_logits.T, scaled[rows], beta=1 if first else 0)
-    return d_hidden / temperature, d_weight.index_add_(0, targets[:, 0], d_logprobs * scaled)
-
-
-def _gradient(
-    grads: Any, outputs: Any, hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    d_logprobs = torch.zeros_like(outputs[0]) if grads[0] is None else grads[0]
-    return _cpu_head_backward(hidden, weight, temperature, targets, outputs[1], outputs[2], d_logprobs, grads[1])
-
-
-def _fake_score(hidden: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-    return hidden.new_empty(hidden.shape[0], 1), hidden.new_empty(hidden.shape[0]), hidden.new_empty(hidden.shape[0], 1)
-
-
-@opaque(_fake_score, _gradient)
-def _cpu_head(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if targets.min() < 0 or targets.max() >= len(weight):
+@opaque(lambda targets, _: torch.empty_like(targets))
+def _checked_targets(targets: Tensor, words: int) -> Tensor:
+    if targets.min() < 0 or targets.max() >= words:
         raise IndexError("a target is outside the vocabulary")
-    return _in_chunks(_score, SCORED_ROWS, hidden, weight, temperature, targets)
+    return targets.clone()
 
 
-@opaque(lambda hidden, *_: (hidden.new_empty(hidden.shape[0], dtype=torch.int64), hidden.new_empty(hidden.shape[0], 1)))
-def _cpu_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    return _in_chunks(_draw, SAMPLED_ROWS, hidden, weight, temperature, uniform)
+def cpu_head_summaries(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int) -> Tensor:
+    return _cpu_head_summaries(hidden, weight, temperature, targets, leaf)
 
 
-def cpu_head_logprobs(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return _cpu_head(hidden, weight, temperature, targets)[:2]
+def cpu_head_merge(summaries: Tensor, targets: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    return _cpu_head_merge(summaries, targets, leaf)[:2]
 
 
-def cpu_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    return _cpu_head_sample(hidden, weight, temperature, uniform)
+def cpu_head_logits(hidden: Tensor, weight: Tensor, temperature: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    return _cpu_head_logits(hidden, weight, temperature, leaf)
+
+
+def cpu_head_draw(logits: Tensor, summaries: Tensor, uniform: Tensor, first: int, leaf: int) -> Tensor:
+    return _cpu_head_draw(logits, summaries, uniform, first, leaf)
+
+
+def cpu_head_logprobs(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> Any:
+    targets = _checked_targets(targets, weight.shape[0])
+    return head.logprobs(cpu_head_summaries, cpu_head_merge, hidden, weight, temperature, targets)
+
+
+def cpu_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> Any:
+    return head.sample(cpu_head_logits, cpu_head_draw, hidden, weight, temperature, uniform)

@@ -58,11 +58,14 @@ def _invariant_queries(group: int, size: int, threads: int) -> tuple[int, ...]:
     return QUERIES if invariant else (16,)
 
 
-def plan(segments: Array, slots: Slots, heads: int, kv_heads: int, size: int) -> list[Chunk]:
+def plan(segments: Array, slots: Slots, first: int, step: int, heads: int, kv_heads: int, size: int) -> list[Chunk]:
+    """For the queries of the tokens `first`, `first + step`, ..."""
     start, length, offset = segments.T
     segment = np.repeat(np.arange(len(segments)), length)
     within = _count_within(length)
     token, position = start[segment] + within, offset[segment] + within
+    own = token % step == first
+    token, segment, position = token[own] // step, segment[own], position[own]
     sizes = _invariant_queries(heads // kv_heads, size, torch.get_num_threads())
     return [
         _chunk(token[part], segment[part], position[part], slots, offset + length - 1, heads, kv_heads, sizes)

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from plait import ops
-from plait.kernels.gpu.attention import triton_paged_rope_attention, triton_rope_attention
-from plait.kernels.gpu.head import triton_head_logprobs
-from plait.kernels.gpu.matmul import triton_linear
+from plait.kernels.gpu.attention import triton_dealt_rope_attention, triton_paged_rope_attention, triton_rope_attention
+from plait.kernels.gpu.head import triton_head_logprobs, triton_head_merge, triton_head_summaries
+from plait.kernels.gpu.matmul import triton_linear, triton_linear_terms
 from plait.kernels.gpu.norm import triton_norm_rope, triton_rms_norm
-from plait.kernels.gpu.sample import triton_head_sample
+from plait.kernels.gpu.sample import triton_head_draw, triton_head_logits, triton_head_sample
 from plait.kernels.kernel import Kernel
-from plait.ops import fused
+from plait.ops import fused, partial
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -37,4 +37,10 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel(fused.paged_rope_attention, triton_paged_rope_attention, _DTYPES, _refuses_attention),
     Kernel(fused.head_logprobs, triton_head_logprobs, _DTYPES, _refuses_product),
     Kernel(fused.head_sample, triton_head_sample, _DTYPES, _refuses_product),
+    Kernel(partial.linear_terms, triton_linear_terms, _DTYPES, _refuses_product),
+    Kernel(partial.dealt_rope_attention, triton_dealt_rope_attention, _DTYPES, _refuses_attention),
+    Kernel(partial.head_summaries, triton_head_summaries, _DTYPES, _refuses_product),
+    Kernel(partial.head_merge, triton_head_merge, (torch.float32,)),
+    Kernel(partial.head_logits, triton_head_logits, _DTYPES, _refuses_product),
+    Kernel(partial.head_draw, triton_head_draw, (torch.float32,)),
 )

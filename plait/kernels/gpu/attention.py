@@ -16,7 +16,15 @@ from plait.kernels.gpu.attention_backward import gpu_attention_backward
 from plait.kernels.gpu.norm import gpu_norm_rope, norm_rope_gradients, norm_rope_rows
 from plait.kernels.gpu.reduce import dot, row_sum
 from plait.kernels.gpu.rows import contiguous, dense_rows, load_rows, store_rows
-from plait.kernels.gpu.segments import find_block, key_range, locate_queries, most_blocks, packed_rows, read_segment
+from plait.kernels.gpu.segments import (
+    find_block,
+    key_range,
+    locate_queries,
+    most_blocks,
+    own_queries,
+    packed_rows,
+    read_segment,
+)
 from plait.kernels.gpu.tuning import padded, tuning_for
 from plait.kernels.kernel import opaque
 
@@ -35,15 +43,16 @@ def _absorb(peak, total, mixed, scores, values, scale):
 def _attend(
     q, k, v, q_weight, eps, cos, sin, segments, table, out, log_totals, scale, count, table_stride,
     q_stride, k_stride, v_stride, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     # Late blocks have the most keys, so they go first.
-    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS)
+    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS, FIRST, STEP)
     if segment == count:
         return
     start, length, offset = read_segment(segments, segment)
+    first_row, queries_here, shift = own_queries(start, length, FIRST, STEP)
     query = first + tl.arange(0, ROWS)
-    token, head, real = locate_queries(query, start, length, GROUP)
+    token, head, real = locate_queries(query, first_row, queries_here, GROUP)
     queries = norm_rope_rows(q + token * q_stride + head * SIZE, token, real, q_weight, eps, cos, sin, SIZE, WIDTH)
     k += tl.program_id(1) * SIZE
     v += tl.program_id(1) * SIZE
@@ -54,7 +63,7 @@ def _attend(
     peak = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0, tl.float32)
     mixed = tl.full((ROWS, WIDTH), 0, tl.float32)
-    common, end = key_range(first, length, offset, GROUP, ROWS, KEYS)
+    common, end = key_range(first, queries_here, offset + shift, GROUP, ROWS, KEYS, STEP)
     for masked in tl.static_range(2):
         for tile in range(common if masked else 0, end if masked else common, KEYS):
             position = tile + tl.arange(0, KEYS)
@@ -66,7 +75,9 @@ def _attend(
             values = load_rows(v + row * v_stride, position < end if masked else None, SIZE, WIDTH)
             scores = dot(queries, tl.trans(keys))
             if masked:
-                scores = tl.where(position[None, :] <= offset + query[:, None] // GROUP, scores, float("-inf"))
+                scores = tl.where(
+                    position[None, :] <= offset + shift + query[:, None] // GROUP * STEP, scores, float("-inf")
+                )
             peak, total, mixed = _absorb(peak, total, mixed, scores, values, scale)
 
     store_rows(out + (token * HEADS + head) * SIZE, mixed / total[:, None], real, SIZE)
@@ -76,7 +87,7 @@ def _attend(
 
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
-    segments: Tensor, table: Tensor, page: int | None, log_totals: Tensor | None,
+    segments: Tensor, table: Tensor, page: int | None, log_totals: Tensor | None, first: int, step: int,
 ) -> Tensor:  # fmt: skip
     """Attend to the rows of k and v. `table` holds each segment's pages, or without a `page` size its prefix."""
     q, k, v, table = dense_rows(q), dense_rows(k), dense_rows(v), dense_rows(table)
@@ -89,17 +100,19 @@ def _launch(
         q, k, v, contiguous(q_weight), eps, cos.contiguous(), sin.contiguous(), segments.contiguous(), table,
         out, log_totals, math.log2(math.e) / math.sqrt(size), count, table.stride(0),
         q.stride(0), k.stride(0), v.stride(0), page, heads, group, size, padded(size), tile.rows, tile.columns,
-        **tuning.options(tile),
+        first, step, **tuning.options(tile),
     )  # fmt: skip
     return out
 
 
 def _gradients(
     grads: Sequence[Tensor], outputs: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None,
-    eps: float, cos: Tensor, sin: Tensor, segments: Tensor, prefixes: Tensor,
+    eps: float, cos: Tensor, sin: Tensor, segments: Tensor, prefixes: Tensor, first: int, step: int,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     rotated = gpu_norm_rope(q, q_weight, eps, cos, sin)
-    drotated, dk, dv = gpu_attention_backward(grads[0], rotated, k, v, outputs[0], outputs[1], segments, prefixes)
+    drotated, dk, dv = gpu_attention_backward(
+        grads[0], rotated, k, v, outputs[0], outputs[1], segments, prefixes, first, step
+    )
     dq, dweight = norm_rope_gradients([drotated], None, q, q_weight, eps, cos, sin)
     return dq, dk, dv, dweight
 
@@ -107,20 +120,20 @@ def _gradients(
 @opaque(lambda q, *_: (q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)), _gradients)
 def gpu_rope_attention(
     q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
-    segments: Tensor, prefixes: Tensor,
+    segments: Tensor, prefixes: Tensor, first: int, step: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """For keys that are rotated already. Also gives the softmax's base-2 log-sum-exp, [tokens, heads]."""
     log_totals = q.new_zeros(q.shape[:2], dtype=torch.float32)
-    return _launch(q, k, v, q_weight, eps, cos, sin, segments, prefixes, None, log_totals), log_totals
+    return _launch(q, k, v, q_weight, eps, cos, sin, segments, prefixes, None, log_totals, first, step), log_totals
 
 
 @opaque(lambda q, *_: q.new_empty(q.shape))
 def gpu_paged_rope_attention(
     q: Tensor, keys: Tensor, values: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
-    segments: Tensor, pages: Tensor,
+    segments: Tensor, pages: Tensor, first: int = 0, step: int = 1,
 ) -> Tensor:  # fmt: skip
     k, v = keys.flatten(0, 1), values.flatten(0, 1)
-    return _launch(q, k, v, q_weight, eps, cos, sin, segments, pages, keys.shape[1], None)
+    return _launch(q, k, v, q_weight, eps, cos, sin, segments, pages, keys.shape[1], None, first, step)
 
 
 def triton_rope_attention(
@@ -129,11 +142,18 @@ def triton_rope_attention(
 ) -> Tensor:  # fmt: skip
     # Many programs read each key and only one reads each query, so only keys are worth rotating beforehand.
     k = gpu_norm_rope(k, k_weight, eps, cos, sin)
-    return gpu_rope_attention(q, k, v, q_weight, eps, cos, sin, segments, prefixes)[0]
+    return gpu_rope_attention(q, k, v, q_weight, eps, cos, sin, segments, prefixes, 0, 1)[0]
+
+
+def triton_dealt_rope_attention(
+    q: Tensor, k: Tensor, v: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
+    segments: Tensor, prefixes: Tensor, first: int, step: int,
+) -> Tensor:  # fmt: skip
+    return gpu_rope_attention(q, k, v, q_weight, eps, cos, sin, segments, prefixes, first, step)[0]
 
 
 def triton_paged_rope_attention(
     q: Tensor, keys: Tensor, values: Tensor, q_weight: Tensor | None, eps: float, cos: Tensor, sin: Tensor,
-    segments: Tensor, pages: Tensor,
+    segments: Tensor, pages: Tensor, first: int = 0, step: int = 1,
 ) -> Tensor:  # fmt: skip
-    return gpu_paged_rope_attention(q, keys, values, q_weight, eps, cos, sin, segments, pages)
+    return gpu_paged_rope_attention(q, keys, values, q_weight, eps, cos, sin, segments, pages, first, step)

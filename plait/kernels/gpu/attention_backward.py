@@ -10,7 +10,15 @@ from torch import Tensor
 
 from plait.kernels.gpu.reduce import dot
 from plait.kernels.gpu.rows import dense_rows, load_rows, store_rows
-from plait.kernels.gpu.segments import find_block, key_range, locate_queries, most_blocks, packed_rows, read_segment
+from plait.kernels.gpu.segments import (
+    find_block,
+    key_range,
+    locate_queries,
+    most_blocks,
+    own_queries,
+    packed_rows,
+    read_segment,
+)
 from plait.kernels.gpu.tuning import padded, tuning_for
 from plait.kernels.kernel import opaque
 
@@ -21,16 +29,17 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 def _query_gradient(
     grad, q, k, v, log_totals, baselines, segments, prefixes, scale, count, k_stride, v_stride, out, dq,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes `baselines`, each query's `grad · out`, which the softmax's gradient subtracts."""
-    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS)
+    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS, FIRST, STEP)
     if segment == count:
         return
     start, length, offset = read_segment(segments, segment)
+    first_row, queries_here, shift = own_queries(start, length, FIRST, STEP)
     prefix = tl.load(prefixes + segment)
     query = first + tl.arange(0, ROWS)
-    token, head, real = locate_queries(query, start, length, GROUP)
+    token, head, real = locate_queries(query, first_row, queries_here, GROUP)
     place = token * HEADS + head
     queries, g = load_rows(q + place * SIZE, real, SIZE, WIDTH), load_rows(grad + place * SIZE, real, SIZE, WIDTH)
     log_total = tl.load(log_totals + place, real, 0.0)
@@ -40,7 +49,7 @@ def _query_gradient(
     v += tl.program_id(1) * SIZE
 
     total = tl.full((ROWS, WIDTH), 0, tl.float32)
-    common, end = key_range(first, length, offset, GROUP, ROWS, KEYS)
+    common, end = key_range(first, queries_here, offset + shift, GROUP, ROWS, KEYS, STEP)
     for masked in tl.static_range(2):
         for tile in range(common if masked else 0, end if masked else common, KEYS):
             position = tile + tl.arange(0, KEYS)
@@ -49,7 +58,9 @@ def _query_gradient(
             values = load_rows(v + row * v_stride, position < end if masked else None, SIZE, WIDTH)
             scores = dot(queries, tl.trans(keys))
             if masked:
-                scores = tl.where(position[None, :] <= offset + query[:, None] // GROUP, scores, float("-inf"))
+                scores = tl.where(
+                    position[None, :] <= offset + shift + query[:, None] // GROUP * STEP, scores, float("-inf")
+                )
             weights = tl.exp2(tl.fma(scores, scale * _LOG2_E, -log_total[:, None]))
             dscores = weights * (dot(g, tl.trans(values)) - baseline[:, None])
             total = dot(dscores.to(keys.dtype), keys, total)
@@ -60,10 +71,10 @@ def _query_gradient(
 def _key_gradient(
     grad, q, k, v, log_totals, baselines, segments, prefixes, scale, count, k_stride, v_stride, dk, dv,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
-    KEYS: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, ROWS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Holds a block of keys, and visits every segment that reads it: its own, and those that name it as a prefix."""
-    home, first = find_block(tl.program_id(0), segments, count, 1, KEYS)
+    home, first = find_block(tl.program_id(0), segments, count, 1, KEYS, 0, 1)
     if home == count:
         return
     home_start, home_length, _ = read_segment(segments, home)
@@ -80,10 +91,11 @@ def _key_gradient(
         own = segment == home
         if own | (tl.maximum(prefix, top) < tl.minimum(prefix + offset, bottom)):
             named = (row >= prefix) & (row < prefix + offset)
-            first_reader = tl.where(own, key, tl.where(named, 0, length)) * GROUP
-            for tile in range(tl.where(own, first * GROUP, 0), length * GROUP, ROWS):
+            first_row, queries_here, shift = own_queries(start, length, FIRST, STEP)
+            first_reader = tl.where(own, (key - shift + STEP - 1) // STEP, tl.where(named, 0, queries_here)) * GROUP
+            for tile in range(tl.where(own, (first - shift + STEP - 1) // STEP * GROUP, 0), queries_here * GROUP, ROWS):
                 query = tile + tl.arange(0, ROWS)
-                token, head, real = locate_queries(query, start, length, GROUP)
+                token, head, real = locate_queries(query, first_row, queries_here, GROUP)
                 place = token * HEADS + head
                 # Past the segment's end these are all zeros, and so is what they add.
                 queries = load_rows(q + place * SIZE, real, SIZE, WIDTH)
@@ -103,8 +115,9 @@ def _key_gradient(
 
 @opaque(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
 def gpu_attention_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_totals: Tensor, segments: Tensor, prefixes: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_totals: Tensor, segments: Tensor, prefixes: Tensor,
+    first: int, step: int,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of q, k and v, given the forward kernel's two results."""
     k, v = dense_rows(k), dense_rows(v)
     (tokens, heads, size), kv_heads, count = q.shape, k.shape[1], len(segments)
@@ -117,10 +130,10 @@ def gpu_attention_backward(
     tuning = tuning_for(q, size)
     tile = tuning.query_gradient
     _query_gradient[most_blocks(tokens * heads // kv_heads, count, tile.rows), kv_heads](
-        *shared, out.contiguous(), dq, *shape, tile.rows, tile.columns, **tuning.options(tile)
+        *shared, out.contiguous(), dq, *shape, tile.rows, tile.columns, first, step, **tuning.options(tile)
     )
     tile = tuning.key_gradient
-    _key_gradient[most_blocks(tokens, count, tile.rows), kv_heads](
-        *shared, dk, dv, *shape, tile.rows, tile.columns, **tuning.options(tile)
+    _key_gradient[most_blocks(len(k), count, tile.rows), kv_heads](
+        *shared, dk, dv, *shape, tile.rows, tile.columns, first, step, **tuning.options(tile)
     )
     return dq, dk, dv

@@ -1,31 +1,33 @@
-"""Log-probabilities and entropies from hidden states, without ever holding the logits: `head_logprobs`.
+"""Log-probabilities and entropies from hidden states, without ever holding the logits: `head_logprobs` and its parts.
 
 A run of logits z is summarised as peak = max z, total = Σ exp(z - peak) and moment = Σ exp(z - peak) (z - peak).
-The matmul writes that for each tile of 128 words; a second kernel merges tiles into leaves, and leaves `pairwise`.
+The matmul writes that for each tile of 128 words. A second kernel merges tiles into leaves, and a third merges
+the leaves `pairwise`.
 """
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
-# ruff: noqa: ANN001, ANN202
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait import ops
+from plait.kernels import head
 from plait.kernels.gpu.matmul import locate_tile, matmul, product
 from plait.kernels.gpu.reduce import row_sum
 from plait.kernels.gpu.rows import contiguous
-from plait.kernels.gpu.tuning import padded, tuning_for
+from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
 
 WORDS = tl.constexpr(128)  # in a tile; every leaf is a whole number of tiles
 NOTHING = tl.constexpr(-1e30)  # the logit of a word that does not exist: finite, so that 0 × it is 0
 _LEVELS = tl.constexpr(5)  # of the tree over the leaves
-_LEAVES = tl.constexpr(2**_LEVELS.value)
+LEAVES = tl.constexpr(2**_LEVELS.value)
 
 # Memory is bounded by working on this many rows at a time, and in the backward pass on this many words.
 _ROW_BLOCK = 16384
@@ -60,10 +62,11 @@ def _summarise(
     tl.store(place + 2 * tiles, row_sum(mass * (z - peak[:, None])), real)
     word = tile * WORDS + tl.arange(0, WORDS)[None, :]
     if targets is None:
-        tl.store(kept + row[:, None] * tiles * WORDS + word, z, real[:, None])
+        tl.store(kept + row[:, None] * words + word, z, real[:, None] & (word < words))
     else:
         target = tl.load(targets + row, real, 0).to(tl.int32)
-        tl.store(kept + row, tl.max(tl.where(word == target[:, None], z, NOTHING), 1), real & (target // WORDS == tile))
+        inside = (target >= tile * WORDS) & (target < tile * WORDS + WORDS)
+        tl.store(kept + row, tl.max(tl.where(word == target[:, None], z, NOTHING), 1), real & inside)
 
 
 @triton.jit
@@ -76,15 +79,33 @@ def _merge(peak, total, moment):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _normalise(summaries, peaks, log_totals, entropies, rows, tiles, per_leaf, ROWS: tl.constexpr, SPAN: tl.constexpr):
-    leaf = tl.arange(0, ROWS * _LEAVES)[:, None]
-    owner = tl.program_id(0).to(tl.int64) * ROWS + leaf // _LEAVES
+def _leaves(by_tile, targets, kept, summaries, rows, leaves, tiles, per_leaf, ROWS: tl.constexpr, SPAN: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row, leaf, real = index // leaves % rows, index % leaves, index < rows * leaves
     within = tl.arange(0, SPAN)[None, :]
-    tile = leaf % _LEAVES * per_leaf + within
-    place, exists = summaries + owner % rows * 3 * tiles + tile, (within < per_leaf) & (tile < tiles)
+    tile = leaf[:, None] * per_leaf + within
+    place, exists = by_tile + row[:, None] * 3 * tiles + tile, (within < per_leaf) & (tile < tiles)
     peak, total, moment = _merge(
         tl.load(place, exists, NOTHING), tl.load(place + tiles, exists, 0.0), tl.load(place + 2 * tiles, exists, 0.0)
     )
+    logit = tl.full((ROWS,), 0, tl.float32)
+    if targets is not None:
+        word = tl.load(targets + row) - leaf * per_leaf * WORDS
+        logit = tl.load(kept + row, (word >= 0) & (word < per_leaf * WORDS), 0.0)
+    tl.store(summaries + 4 * index, peak, real)
+    tl.store(summaries + 4 * index + 1, total, real)
+    tl.store(summaries + 4 * index + 2, moment, real)
+    tl.store(summaries + 4 * index + 3, logit, real)
+
+
+@triton.jit
+def merge_leaves(summaries, rows, leaves, ROWS: tl.constexpr):
+    """The peak, the log of the total and the entropy of this program's rows."""
+    leaf = tl.arange(0, ROWS * LEAVES)
+    row = (tl.program_id(0).to(tl.int64) * ROWS + leaf // LEAVES) % rows
+    place, exists = summaries + (row * leaves + leaf % LEAVES) * 4, leaf % LEAVES < leaves
+    peak, total = tl.load(place, exists, NOTHING), tl.load(place + 1, exists, 0.0)
+    moment = tl.load(place + 2, exists, 0.0)
     # With empty leaves as padding, the full binary tree is `pairwise`'s.
     for _ in tl.static_range(_LEVELS):
         peak, total, moment = _merge(
@@ -92,27 +113,32 @@ def _normalise(summaries, peaks, log_totals, entropies, rows, tiles, per_leaf, R
             tl.reshape(total, (peak.shape[0] // 2, 2)),
             tl.reshape(moment, (peak.shape[0] // 2, 2)),
         )
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tl.store(peaks + row, peak, row < rows)
-    tl.store(log_totals + row, tl.log(total), row < rows)
-    tl.store(entropies + row, tl.log(total) - moment / total, row < rows)
+    return peak, tl.log(total), tl.log(total) - moment / total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _normalise(summaries, targets, logprobs, entropies, lses, rows, leaves, leaf, ROWS: tl.constexpr):
+    peak, log_total, entropy = merge_leaves(summaries, rows, leaves, ROWS)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    target = tl.load(targets + row, row < rows, -1)
+    known = (target >= 0) & (target < leaves * leaf)
+    logit = tl.load(summaries + (row * leaves + target // leaf) * 4 + 3, known, float("nan"))
+    tl.store(logprobs + row, logit - peak - log_total, row < rows)
+    tl.store(entropies + row, entropy, row < rows)
+    tl.store(lses + row, peak + log_total, row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "first_word"])
 def _logit_gradient(
-    hidden, weight, temperature, rows, words, first_word, targets, peaks, log_totals, entropies, dlogprobs, dentropies,
-    out, SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    hidden, weight, temperature, rows, words, first_word, leaves, leaf, targets, summaries, grad, out,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     z, row, tile = _logits(hidden, weight, temperature, rows, words, SIZE, ROWS, DEPTH)
     word, own = tile * WORDS + tl.arange(0, WORDS)[None, :], row[:, None] % rows
-    logprobs = z - tl.load(peaks + own) - tl.load(log_totals + own)
-    probabilities = tl.exp(logprobs)
-    dz = tl.full(z.shape, 0, tl.float32)
-    if dlogprobs is not None:
-        hit = word == tl.load(targets + own).to(tl.int32) - first_word
-        dz += tl.load(dlogprobs + own) * (hit.to(tl.float32) - probabilities)
-    if dentropies is not None:
-        dz -= tl.load(dentropies + own) * probabilities * (logprobs + tl.load(entropies + own))
+    place = (own * leaves + (first_word + tile * WORDS) // leaf) * 4
+    shifted = z - tl.load(summaries + place)
+    dz = tl.exp(shifted) * (tl.load(grad + place + 1) + tl.load(grad + place + 2) * tl.maximum(1 + shifted, -1e4))
+    dz += tl.where(word == tl.load(targets + own).to(tl.int32) - first_word, tl.load(grad + place + 3), 0.0)
     dz *= 1 / tl.load(temperature + own)
     tl.store(out + row[:, None] * words + word, dz, (row[:, None] < rows) & (word < words))
 
@@ -130,31 +156,20 @@ def _over_logits(
     )  # fmt: skip
 
 
-def summarise(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The targets' logits [rows], or without targets all of them [rows, tiles, WORDS]; summaries [rows, 3, tiles]."""
-    rows, tiles = len(hidden), triton.cdiv(len(weight), WORDS.value)
-    summaries = hidden.new_empty(rows, 3, tiles, dtype=torch.float32)
-    kept = summaries.new_empty(rows, tiles, WORDS.value) if targets is None else summaries.new_full((rows,), torch.nan)
-    _over_logits(_summarise, hidden, weight, temperature, contiguous(targets), kept, summaries)
-    return kept, summaries
-
-
-def normalise(summaries: Tensor, words: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's peak, log of total, and entropy."""
-    rows, _, tiles = summaries.shape
-    peaks, log_totals, entropies = (summaries.new_empty(rows) for _ in range(3))
-    per_leaf = ops.vocabulary_leaf(words) // WORDS.value
-    tuning = tuning_for(summaries)
-    tile = tuning.rowwise(padded(per_leaf) * _LEAVES.value)
-    _normalise[(triton.cdiv(rows, tile.rows),)](
-        summaries, peaks, log_totals, entropies, rows, tiles, per_leaf, tile.rows, padded(per_leaf),
-        **tuning.options(tile),
-    )  # fmt: skip
-    return peaks, log_totals, entropies
-
-
-def logprob(logit: Tensor, peak: Tensor, log_total: Tensor) -> Tensor:
-    return (logit - peak - log_total)[:, None]
+def summarise(
+    hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor | None, leaf: int, kept: Tensor, out: Tensor
+) -> None:
+    """Write the summaries to `out`. `kept` gets the targets' logits [rows], or without targets all [rows, words]."""
+    rows, leaves, _ = out.shape
+    if not leaves:
+        return
+    tiles, per_leaf, targets = triton.cdiv(len(weight), WORDS.value), leaf // WORDS.value, contiguous(targets)
+    by_tile, tuning = out.new_empty(rows, 3, tiles), tuning_for(out)
+    _over_logits(_summarise, hidden, weight, temperature, targets, kept, by_tile)
+    tile = tuning.rowwise(per_leaf)
+    _leaves[(triton.cdiv(rows * leaves, tile.rows),)](
+        by_tile, targets, kept, out, rows, leaves, tiles, per_leaf, tile.rows, tile.columns, **tuning.options(tile)
+    )
 
 
 def _blocks(size: int, block: int) -> list[slice]:
@@ -167,8 +182,8 @@ def _empty_gradients(hidden: Tensor, weight: Tensor, frozen: bool, *_: object) -
 
 @opaque(_empty_gradients)
 def gpu_head_backward(
-    hidden: Tensor, weight: Tensor, frozen: bool, temperature: Tensor, targets: Tensor,
-    peaks: Tensor, log_totals: Tensor, entropies: Tensor, dlogprobs: Tensor | None, dentropies: Tensor | None,
+    hidden: Tensor, weight: Tensor, frozen: bool, temperature: Tensor, targets: Tensor, leaf: int,
+    summaries: Tensor, grad: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The gradients of `hidden` and, unless it is `frozen`, of `weight`.
 
@@ -177,15 +192,16 @@ def gpu_head_backward(
     """
     dhidden, dweight = _empty_gradients(hidden, weight, frozen)
     dweight.zero_()
-    by_row = (targets, peaks, log_totals, entropies, dlogprobs, dentropies)
     for rows in _blocks(len(hidden), _ROW_BLOCK):
         block = hidden[rows].contiguous()
-        per_row = [None if x is None else x[rows].contiguous() for x in by_row]
+        per_row = [x[rows].contiguous() for x in (targets, summaries, grad)]
         total = torch.zeros_like(block, dtype=torch.float32)
         for words in _blocks(len(weight), _WORD_BLOCK):
             part = weight[words]
             dz = block.new_empty(len(block), len(part))
-            _over_logits(_logit_gradient, block, part, temperature[rows], words.start, *per_row, dz)
+            _over_logits(
+                _logit_gradient, block, part, temperature[rows], words.start, grad.shape[1], leaf, *per_row, dz
+            )
             matmul(dz, part, total, total)
             if not frozen:
                 matmul(dz.T, block, dweight[words], dweight[words])
@@ -194,31 +210,37 @@ def gpu_head_backward(
     return dhidden, dweight
 
 
-def _gradients(
-    grads: Sequence[Tensor | None], outputs: Sequence[Tensor], hidden: Tensor, weight: Tensor, *rest: Tensor
-) -> tuple[Tensor, Tensor]:
-    (temperature, targets), (_, entropies, peaks, log_totals) = rest, outputs
-    frozen = not weight.requires_grad
-    return gpu_head_backward(
-        hidden, weight, frozen, temperature, targets, peaks, log_totals, entropies, grads[0], grads[1]
-    )
+def _gradients(grads: Sequence[Tensor], outputs: Sequence[Tensor], hidden: Tensor, weight: Tensor, *rest: Any) -> Any:
+    temperature, targets, leaf = rest
+    return gpu_head_backward(hidden, weight, not weight.requires_grad, temperature, targets, leaf, outputs[0], grads[0])
 
 
-def _empty(hidden: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return tuple(hidden.new_empty(hidden.shape[0], *shape, dtype=torch.float32) for shape in [(1,), (), (), ()])
-
-
-@opaque(_empty, _gradients)
-def gpu_head_logprobs(
-    hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Also gives each row's peak and log of total, for the backward pass."""
-    logits, entropies, peaks, log_totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(4))
+@opaque(head.empty_summaries, _gradients)
+def gpu_head_summaries(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int) -> Tensor:
+    summaries = head.empty_summaries(hidden, weight, leaf)
+    logits = summaries.new_full((len(hidden),), torch.nan)
     for rows in _blocks(len(hidden), _ROW_BLOCK):
-        logits[rows], summaries = summarise(hidden[rows], weight, temperature[rows], targets[rows])
-        peaks[rows], log_totals[rows], entropies[rows] = normalise(summaries, len(weight))
-    return logprob(logits, peaks, log_totals), entropies, peaks, log_totals
+        summarise(hidden[rows], weight, temperature[rows], targets[rows], leaf, logits[rows], summaries[rows])
+    return summaries
 
 
-def triton_head_logprobs(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    return gpu_head_logprobs(hidden, weight, temperature, targets)[:2]
+@opaque(head.empty_merged, head.merge_gradient)
+def gpu_head_merge(summaries: Tensor, targets: Tensor, leaf: int) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, leaves, _), out, tuning = summaries.shape, head.empty_merged(summaries), tuning_for(summaries)
+    tile = tuning.rowwise(LEAVES.value)
+    _normalise[(triton.cdiv(rows, tile.rows),)](
+        summaries.contiguous(), targets.contiguous(), *out, rows, leaves, leaf, tile.rows, **tuning.options(tile)
+    )
+    return out
+
+
+def triton_head_summaries(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int) -> Tensor:
+    return gpu_head_summaries(hidden, weight, temperature, targets, leaf)
+
+
+def triton_head_merge(summaries: Tensor, targets: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    return gpu_head_merge(summaries, targets, leaf)[:2]
+
+
+def triton_head_logprobs(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor) -> Any:
+    return head.logprobs(triton_head_summaries, triton_head_merge, hidden, weight, temperature, targets)

@@ -104,24 +104,30 @@ def matmul(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor, leaves: int
     )  # fmt: skip
 
 
-def _empty(x: Tensor, weight: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0])
+def _empty(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide: bool = False) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32 if wide else x.dtype)
 
 
 def _gradients(
-    grads: Sequence[Tensor], _: object, x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int
+    grads: Sequence[Tensor], _: object, x: Tensor, weight: Tensor, bias: Tensor | None, *options: object
 ) -> tuple[Tensor | None, ...]:
-    grad = grads[0].contiguous()
+    grad = grads[0].to(x.dtype).contiguous()
     dbias = None if bias is None else grad.float().sum(0).to(bias.dtype)
     return gpu_linear(grad, weight.T, None, 1), gpu_linear(grad.T, x.T, None, 1), dbias
 
 
 @opaque(_empty, _gradients)
-def gpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
-    out = _empty(x, weight)
+def gpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide: bool = False) -> Tensor:
+    out = _empty(x, weight, bias, leaves, wide)
     matmul(x, weight.T, bias, out, leaves)
     return out
 
 
 def triton_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
     return gpu_linear(x.reshape(-1, x.shape[-1]), weight, bias, leaves).view(*x.shape[:-1], weight.shape[0])
+
+
+def triton_linear_terms(x: Tensor, weight: Tensor, leaves: int, terms: int) -> Tensor:
+    parts = zip(x.reshape(-1, x.shape[-1]).chunk(terms, 1), weight.chunk(terms, 1), strict=True)
+    sums = [gpu_linear(a, b, None, leaves, True) for a, b in parts]
+    return (sums[0] if terms == 1 else torch.cat(sums, 1)).view(*x.shape[:-1], terms * weight.shape[0])

@@ -1,15 +1,17 @@
-"""Drawing a token from the head's distribution, first its tile and then the word in it: `head_sample`."""
+"""Drawing a token from the head's distribution, first its leaf and then the word in it: `head_sample` and its parts."""
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
 # ruff: noqa: ANN001, ANN202
 # mypy: allow-untyped-defs
 
-import torch
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.head import WORDS, logprob, normalise, summarise
+from plait.kernels import head
+from plait.kernels.gpu.head import LEAVES, merge_leaves, summarise
 from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
 
@@ -30,46 +32,57 @@ def _invert(logits, counts, peak, uniform, greedy):
     chosen = tl.min(tl.where((mass > 0) & (running > threshold), column, last[:, None]), 1)
     here = column == chosen[:, None]
     own = tl.sum(tl.where(here, mass, 0.0), 1)
-    return chosen, 1 - tl.sum(tl.where(here, running - threshold, 0.0), 1) / own
+    return chosen, 1 - tl.sum(tl.where(here, running - threshold, 0.0), 1) / tl.where(own > 0, own, 1.0)
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["uniforms"])
-def _draw(logits, summaries, peaks, uniforms, tokens, kept, rows, words, ROWS: tl.constexpr, SPAN: tl.constexpr):
+@triton.jit(do_not_specialize=["rows", "words", "first"], do_not_specialize_on_alignment=["uniforms"])
+def _draw(logits, summaries, uniforms, drawn, rows, leaves, words, first, leaf, ROWS: tl.constexpr, SPAN: tl.constexpr):
+    """All ranks run the same code, whatever their part, since the order of a `cumsum` follows its layout."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row, tiles = index % rows, tl.cdiv(words, WORDS)
-    peak, uniform = tl.load(peaks + row), tl.load(uniforms + row)
+    row = index % rows
+    peak, log_total, _ = merge_leaves(summaries, rows, leaves, ROWS)
+    uniform = tl.load(uniforms + row)
     greedy = uniform < 0
-    column = tl.arange(0, SPAN)[None, :]
-    place = summaries + row[:, None] * 3 * tiles + column
-    tile_peaks, totals = tl.load(place, column < tiles, float("-inf")), tl.load(place + tiles, column < tiles, 0.0)
-    tile, rest = _invert(tile_peaks, totals, peak, tl.maximum(uniform, 0.0), greedy)
-    own = logits + row * tiles * WORDS
-    word = tile[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
-    candidates = tl.load(own[:, None] + word, word < words, float("-inf"))
-    token = tile * WORDS + _invert(candidates, 1.0, peak, rest, greedy)[0]
-    tl.store(tokens + row, token, index < rows)
-    tl.store(kept + row, tl.load(own + token), index < rows)
+    column = tl.arange(0, LEAVES)[None, :]
+    place = summaries + (row[:, None] * leaves + column) * 4
+    peaks, totals = tl.load(place, column < leaves, float("-inf")), tl.load(place + 1, column < leaves, 0.0)
+    chosen, rest = _invert(peaks, totals, peak, tl.maximum(uniform, 0.0), greedy)
+    start = chosen * leaf - first
+    own, within = (start >= 0) & (start < words), tl.arange(0, SPAN)[None, :]
+    exists = own[:, None] & (within < leaf) & (start[:, None] + within < words)
+    word = _invert(
+        tl.load((logits + row * words + start)[:, None] + within, exists, float("-inf")), 1.0, peak, rest, greedy
+    )[0]
+    logprob = tl.load(logits + row * words + start + word, own, 0.0) - peak - log_total
+    tl.store(drawn + 2 * row, tl.where(own, chosen * leaf + word, 0).to(tl.float32), index < rows)
+    tl.store(drawn + 2 * row + 1, tl.where(own, logprob, 0.0), index < rows)
 
 
-def _empty(hidden: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    rows = hidden.shape[0]
-    return hidden.new_empty(rows, dtype=torch.int64), hidden.new_empty(rows, 1, dtype=torch.float32)
+@opaque(head.empty_logits)
+def gpu_head_logits(hidden: Tensor, weight: Tensor, temperature: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    logits, summaries = head.empty_logits(hidden, weight, leaf)
+    summarise(hidden, weight, temperature, None, leaf, logits, summaries)
+    return logits, summaries
 
 
-@opaque(_empty)
-def gpu_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    logits, summaries = summarise(hidden, weight, temperature, None)
-    peaks, log_totals, _ = normalise(summaries, len(weight))
-    tokens, kept = _empty(hidden)
-    rows, _, tiles = summaries.shape
-    tuning = tuning_for(hidden)
-    tile = tuning.rowwise(max(tiles, WORDS.value))
+@opaque(head.empty_drawn)
+def gpu_head_draw(logits: Tensor, summaries: Tensor, uniform: Tensor, first: int, leaf: int) -> Tensor:
+    drawn, (rows, words), tuning = head.empty_drawn(logits), logits.shape, tuning_for(logits)
+    tile = tuning.rowwise(leaf)
     _draw[(triton.cdiv(rows, tile.rows),)](
-        logits, summaries, peaks, uniform.contiguous(), tokens, kept, rows, len(weight), tile.rows, tile.columns,
-        **tuning.options(tile),
+        logits.contiguous(), summaries.contiguous(), uniform.contiguous(), drawn, rows, summaries.shape[1],
+        words, first, leaf, tile.rows, tile.columns, **tuning.options(tile),
     )  # fmt: skip
-    return tokens, logprob(kept[:, 0], peaks, log_totals)
+    return drawn
 
 
-def triton_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    return gpu_head_sample(hidden, weight, temperature, uniform)
+def triton_head_logits(hidden: Tensor, weight: Tensor, temperature: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    return gpu_head_logits(hidden, weight, temperature, leaf)
+
+
+def triton_head_draw(logits: Tensor, summaries: Tensor, uniform: Tensor, first: int, leaf: int) -> Tensor:
+    return gpu_head_draw(logits, summaries, uniform, first, leaf)
+
+
+def triton_head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> Any:
+    return head.sample(gpu_head_logits, gpu_head_draw, hidden, weight, temperature, uniform)

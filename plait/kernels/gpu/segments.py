@@ -1,6 +1,7 @@
 """How attention's programs find their queries and keys, from segments that only the device reads.
 
 The query heads of one KV head share a tile. Within a segment, query `i` is token `i // GROUP`, head `i % GROUP`.
+A rank may have only the queries of the tokens `FIRST`, `FIRST + STEP`, ...; it always has all the keys.
 """
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
@@ -17,12 +18,25 @@ def most_blocks(items: int, segments: int, block: int) -> int:
 
 
 @triton.jit
-def find_block(index, segments, count, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr):
+def own_queries(start, length, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """Of a segment's queries on this rank: their first row, their number, and the first one's place in the segment."""
+    top = (start + STEP - 1 - FIRST) // STEP
+    return top, (start + length + STEP - 1 - FIRST) // STEP - top, top * STEP + FIRST - start
+
+
+@triton.jit
+def find_block(
+    index, segments, count, PER_TOKEN: tl.constexpr, BLOCK: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr
+):
     """Cut each segment's items into blocks. Gives block `index`'s segment, `count` if none, and its first item."""
     segment, before, seen = 0, 0, 0
     for first in range(0, count, 256):
         which = first + tl.arange(0, 256)
-        blocks = (tl.load(segments + 3 * which + 1, which < count, 0) * PER_TOKEN + BLOCK - 1) // BLOCK
+        starts, lengths = (
+            tl.load(segments + 3 * which, which < count, 0),
+            tl.load(segments + 3 * which + 1, which < count, 0),
+        )
+        blocks = (own_queries(starts, lengths, FIRST, STEP)[1] * PER_TOKEN + BLOCK - 1) // BLOCK
         passed = (seen + tl.cumsum(blocks, 0) <= index) & (which < count)
         segment += tl.sum(passed.to(tl.int32))
         before += tl.sum(tl.where(passed, blocks, 0))
@@ -43,9 +57,13 @@ def locate_queries(query, start, length, GROUP: tl.constexpr):
 
 
 @triton.jit
-def key_range(first, length, offset, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr):
-    """For ROWS queries from `first`: where the tiles of keys that all of them see end, and where their keys end."""
-    return (offset + first // GROUP + 1) // KEYS * KEYS, offset + tl.minimum((first + ROWS - 1) // GROUP + 1, length)
+def key_range(first, length, base, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, STEP: tl.constexpr):
+    """For ROWS queries from `first`: where the tiles of keys that all of them see end, and where their keys end.
+
+    The segment has `length` queries here, of which the first is at position `base`.
+    """
+    last = tl.minimum((first + ROWS - 1) // GROUP, length - 1)
+    return (base + first // GROUP * STEP + 1) // KEYS * KEYS, base + last * STEP + 1
 
 
 @triton.jit

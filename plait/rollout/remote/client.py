@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from plait.errors import PlaitError
+from plait.rollout.protocol import EngineLost
 from plait.rollout.remote import wire
 
 CONNECT_SECONDS = 10
@@ -50,7 +51,7 @@ class Server:
             try:
                 connection.connect()
             except (OSError, UnicodeError) as error:
-                raise PlaitError(
+                raise EngineLost(
                     f"Cannot reach the server {self.url}: {error}. Is `plait serve` running there?"
                 ) from None
             self.sockets.add(link := connection.sock)
@@ -61,16 +62,16 @@ class Server:
                 while (line := response.readline(LONGEST_ANSWER)) == b"\n":
                     pass
             except TimeoutError:
-                raise PlaitError(f"The server {self.url} has shown no progress for {timeout:g} s.") from None
+                raise EngineLost(f"The server {self.url} has shown no progress for {timeout:g} s.") from None
             except (OSError, http.client.HTTPException) as error:
-                raise PlaitError(f"The server {self.url} broke off: {error!r}") from None
+                raise EngineLost(f"The server {self.url} broke off: {error!r}") from None
             finally:
                 self.sockets.remove(link)
         return self._parse(response.status, line)
 
     def _parse(self, status: int, line: bytes) -> dict[str, Any]:
         if not line and status == 200:
-            raise PlaitError(f"The server {self.url} broke off.")
+            raise EngineLost(f"The server {self.url} broke off.")
         with suppress(ValueError):
             if isinstance(answer := json.loads(line), dict):
                 if isinstance(answer.get("error"), str):

@@ -24,8 +24,9 @@ ONE_TOKEN = Sampling(max_new_tokens=1)
 
 class Weights(BaseModel):
     version: int
-    checksum: str
+    checksum: str | None  # None until the last part of an update
     source: dict[str, Any]
+    span: tuple[int, int | None] = (0, None)  # the tensors in this part
 
 
 class Prefill(BaseModel):
@@ -80,7 +81,9 @@ def app(service: Service, role: str, hosts: set[str], token: str) -> FastAPI:
 
     @api.post("/weights")
     async def update(body: Weights) -> StreamingResponse:
-        return answer(lambda: asyncio.wrap_future(service.update(body.version, body.checksum, body.source)))
+        return answer(
+            lambda: asyncio.wrap_future(service.update(body.version, body.checksum, body.source, slice(*body.span)))
+        )
 
     @api.post("/prefill")
     async def prefill(body: Prefill) -> StreamingResponse:

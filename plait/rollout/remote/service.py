@@ -46,7 +46,7 @@ class Service:
         self._inbox.put((submit, future))
         return future
 
-    def update(self, version: int, checksum: str, source: weights.Offer) -> Future[Any]:
+    def update(self, version: int, checksum: str | None, source: weights.Offer, span: slice) -> Future[Any]:
         future = Future[Any]()
 
         def replace() -> None:
@@ -54,11 +54,12 @@ class Service:
             self.engine.release()
             while self._waiting:
                 _settle(self._waiting.popitem()[1], PlaitError("Its weights were replaced. Is another run using it?"))
-            weights.fetch(source, tree.tensors(self.params), self.weights_dir, self.local, self._beat)
-            if weights.checksum(tree.tensors(self.params)) != checksum:
-                raise PlaitError("The weights that arrived do not have the checksum that was sent.")
-            self.engine.load(self.params)
-            self.version, self.checksum = version, checksum
+            weights.fetch(source, tree.tensors(self.params)[span], self.weights_dir, self.local, self._beat)
+            if checksum is not None:
+                if weights.checksum(tree.tensors(self.params)) != checksum:
+                    raise PlaitError("The weights that arrived do not have the checksum that was sent.")
+                self.engine.load(self.params)
+                self.version, self.checksum = version, checksum
             _settle(future, None)
 
         self._inbox.put((replace, future))

@@ -29,18 +29,26 @@ Offer = dict[str, Any]  # plain JSON
 
 
 def checksum(tensors: Sequence[Tensor]) -> str:
+    return combined(digests(tensors))
+
+
+def combined(parts: Sequence[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(parts))
+
+
+def digests(tensors: Sequence[Tensor]) -> list[bytes]:
     def digest(tensor: Tensor) -> bytes:
         return xxhash.xxh3_128_digest(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return xxhash.xxh3_128_hexdigest(b"".join(pool.map(digest, tensors)))
+        return list(pool.map(digest, tensors))
 
 
-def buckets(tensors: Sequence[Tensor]) -> list[slice]:
-    """Runs of tensors of up to `BUCKET_BYTES`; a larger tensor is a bucket of its own."""
+def buckets(tensors: Sequence[Tensor], limit: int | None = None) -> list[slice]:
+    """Runs of tensors of up to `limit` bytes, or `BUCKET_BYTES`; a larger tensor is a bucket of its own."""
     starts, size = [0], 0
     for i, tensor in enumerate(tensors):
-        if size and size + tensor.nbytes > BUCKET_BYTES:
+        if size and size + tensor.nbytes > (limit or BUCKET_BYTES):
             starts.append(i)
             size = 0
         size += tensor.nbytes

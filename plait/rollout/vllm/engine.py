@@ -11,11 +11,12 @@ from torch import Tensor
 
 from plait.errors import PlaitError
 from plait.fx import Jitted
-from plait.models import Model, Params, check_params
+from plait.models import Model, Params
 from plait.rollout.decode import PAGE_SIZE
 from plait.rollout.protocol import Completion, Engine, Limits, Request, loaded
-from plait.rollout.runner import bytes_per_token, compile_decode, default_cache_tokens
+from plait.rollout.runner import bytes_per_token, check_weights, compile_decode, default_cache_tokens, own_kv_heads
 from plait.rollout.vllm import environment
+from plait.sharding import Mesh
 
 
 class Connector:
@@ -33,26 +34,34 @@ class Connector:
 
 
 class Vllm(Engine):
-    """It starts at the first `load`, on the device of the parameters, and reads them where they lie."""
+    """It starts at the first `load`, on the device of the parameters, and reads them where they lie.
+
+    On a mesh, each rank of a replica runs a vLLM of its own. Given the same requests, their schedulers decide alike.
+    """
 
     name = "vLLM with plait's model"
 
     def __init__(
-        self, model: Model, limits: Limits, jit: Callable[..., Jitted], connectors: tuple[Connector, ...]
+        self,
+        model: Model,
+        limits: Limits,
+        jit: Callable[..., Jitted],
+        connectors: tuple[Connector, ...],
+        mesh: Mesh = Mesh(),
     ) -> None:
         if cause := environment.problem():
             raise PlaitError(cause)
         if model.folder is None:
             raise PlaitError("vLLM needs a model that was loaded from a checkpoint.")
         self.model, self.limits, self.connectors, self.decode = model, limits, connectors, compile_decode(model, jit)
-        self.version = 0
+        self.mesh, self.version = mesh, 0
         self.llm: Any = None  # vLLM's LLMEngine
         self.salt: str | None = None  # enters every block's hash, so that no tier can serve another policy's blocks
         self.requests: dict[str, Request] = {}
         self._names = map(str, itertools.count())
 
     def load(self, params: Params[Tensor]) -> None:
-        check_params(self.model.config, params)
+        check_weights(self.model, params, self.mesh)
         if self.llm is None:
             self._start(params)
         self.release()
@@ -149,7 +158,10 @@ class Vllm(Engine):
     def engine_options(self) -> dict[str, Any]:
         return {
             "worker_cls": "plait.rollout.vllm.worker.Worker",
-            "hf_overrides": {"architectures": ["PlaitForCausalLM"]},
+            "hf_overrides": {
+                "architectures": ["PlaitForCausalLM"],
+                "plait_kv_heads": own_kv_heads(self.model, self.mesh),
+            },
             "block_size": PAGE_SIZE,
             "enforce_eager": True,  # plait compiles and captures for itself
         }
@@ -158,7 +170,7 @@ class Vllm(Engine):
         return {}
 
     def give_weights(self, params: Params[Tensor]) -> None:
-        self.worker.load(self.model, self.decode, params)
+        self.worker.load(self.model, self.decode, params, self.mesh)
 
     def give_back_memory(self) -> None:
         self.worker.release()
@@ -170,7 +182,7 @@ class Vllm(Engine):
         from vllm.config import KVTransferConfig
 
         model, limits = self.model, self.limits
-        tokens = limits.cache_tokens or default_cache_tokens(model, self.device, limits.max_running)
+        tokens = limits.cache_tokens or default_cache_tokens(model, self.device, limits.max_running, self.mesh)
         configs = [config for connector in self.connectors if (config := connector.config(self, params))]
         if len(configs) > 1:
             configs = [
@@ -187,7 +199,8 @@ class Vllm(Engine):
             "generation_config": "vllm",  # nothing of the checkpoint's
             "logprobs_mode": "processed_logprobs",
             "max_model_len": min(model.config.context, tokens),
-            "kv_cache_memory_bytes": (tokens + 4 * PAGE_SIZE) * bytes_per_token(model),  # vLLM keeps a page to itself
+            # vLLM keeps a page to itself.
+            "kv_cache_memory_bytes": (tokens + 4 * PAGE_SIZE) * bytes_per_token(model, self.mesh),
             "max_num_seqs": limits.max_running,
             "max_num_batched_tokens": max(limits.prefill_tokens, limits.max_running),
             "enable_prefix_caching": True,

@@ -9,6 +9,7 @@ import torch
 from plait import vllm_plugin
 from plait.errors import PlaitError
 from plait.rollout.network import LOOPBACK
+from plait.sharding import world
 
 VERSION = "0.36.0"
 INSTALL = "Install it with `pip install '.[vllm]'` in plait's folder."
@@ -34,12 +35,9 @@ def prepare(device: torch.device) -> None:
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_ALLOW_LONG_MAX_MODEL_LEN="1",  # plait has checked the context
     )
-    defaults = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-    }
+    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    if not world.joined():  # the ranks of a mesh have chosen their interface
+        defaults |= world.LOOPBACK
     os.environ.update(defaults | {name: os.environ[name] for name in defaults.keys() & os.environ.keys()})
     vllm_plugin.device = device.type
 

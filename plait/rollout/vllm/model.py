@@ -45,7 +45,7 @@ class Pages(AttentionLayerBase):
     """
 
     def __init__(self, config: Any) -> None:
-        heads, size = config.get_total_num_kv_heads(), config.get_head_size()
+        heads, size = config.hf_config.plait_kv_heads, config.get_head_size()
         self.spec = AttentionSpec(block_size=PAGE_SIZE, num_kv_heads=heads, head_size=size // 2, dtype=config.dtype)
 
     def get_attn_backend(self) -> type[AttentionBackend]:

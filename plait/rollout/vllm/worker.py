@@ -21,6 +21,7 @@ from plait.rollout.decode import Segment
 from plait.rollout.protocol import Sampling, loaded
 from plait.rollout.runner import Runner
 from plait.rollout.vllm.model import PlaitForCausalLM
+from plait.sharding import Mesh
 
 
 @dataclass
@@ -74,9 +75,9 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(0.0, 0.0)
 
-    def load(self, model: Model, compiled: Jitted, params: Params[Tensor]) -> None:
+    def load(self, model: Model, compiled: Jitted, params: Params[Tensor], mesh: Mesh) -> None:
         cache: list[Cache] = self.model.cache(self.lent or self._allocate())
-        self.runner = Runner(model, compiled, params, cache)
+        self.runner = Runner(model, compiled, params, cache, mesh)
 
     def release(self) -> None:
         self.runner = None

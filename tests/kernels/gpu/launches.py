@@ -41,6 +41,8 @@ def run_all(tokens, decodes, dtype, size):
     q, k = new(tokens, HEADS, size), new(tokens, KV_HEADS, size)
     layout = new(count, 3, dtype=torch.int32), new(count, dtype=torch.int32)
     train("rope_attention", q, k, k, norm, norm, *rotation(tokens), *layout)
+    train("dealt_rope_attention", q, k, k, norm, *rotation(tokens), *layout, 1, 2)
+    CALLS["linear_terms"](new(tokens, 1536), new(WIDTH, 1536), 2, 1)
     train("head_logprobs", x, head, new(tokens, 1, dtype=torch.float32), new(tokens, 1, dtype=torch.int64))
 
     cache = new(4096, 16, KV_HEADS, size)

@@ -19,14 +19,14 @@ def test_blocks_of_rows_and_of_words_add_up(kernels, dtype, frozen, monkeypatch)
     assert_matches(kernels, fused.head_logprobs, hidden, weight, temperature, torch.randint(300, (35, 1)), used=(0, 1))
 
 
-@pytest.mark.parametrize("words", [23 * 128, 3300])
-def test_leaves_merge_pairwise(words):
+@pytest.mark.parametrize("leaves", [23, 13])
+def test_leaves_merge_pairwise(leaves):
     # With every peak 0 and a total of 1, the entropy is minus the sum of the moments, and nothing else is rounded.
-    summaries = torch.zeros(9, 3, -(-words // 128))
-    summaries[:, 1, 0] = 1
-    moments = summaries[:, 2].normal_()
-    leaves = [leaf.sum(1) for leaf in moments.split(ops.vocabulary_leaf(words) // 128, 1)]
-    assert_same_bits(head.normalise(summaries, words)[2], -ops.pairwise(torch.add, leaves))
+    summaries = torch.zeros(9, leaves, 4)
+    summaries[:, 0, 1] = 1
+    moments = summaries[..., 2].normal_()
+    entropy = head.triton_head_merge(summaries, torch.zeros(9, 1, dtype=torch.int64), 128)[1]
+    assert_same_bits(entropy, -ops.pairwise(torch.add, moments.unbind(1)))
 
 
 def test_training_needs_under_a_gibibyte_for_what_would_be_24_of_logits(kernels, monkeypatch):

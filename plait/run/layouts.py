@@ -1,0 +1,49 @@
+"""From settings to the meshes of the trainer and the sampler, and whether they fit the model and the devices."""
+
+import torch
+
+from plait import models, tree
+from plait.errors import PlaitError
+from plait.launch import launched
+from plait.run.settings import EvalSettings, Settings
+from plait.sharding import Mesh
+from plait.target import Target, default_device
+
+
+def meshes(settings: EvalSettings) -> tuple[Mesh, Mesh]:
+    """The trainer's mesh, and the sampler's on the same ranks."""
+    started, replica = launched()[1], Mesh(cp=settings.cp, tp=settings.tp)
+    mesh = Mesh(dp=settings.dp or max(started // replica.size, 1), cp=settings.cp, tp=settings.tp)
+    if started > 1 and mesh.size != started:
+        raise PlaitError(
+            f"torchrun has started {started} ranks, and {mesh} takes {mesh.size}. "
+            f"Choose --tp and --cp so that their product divides {started}, and leave --dp out."
+        )
+    sampler = Mesh(cp=settings.rollout_cp, tp=settings.rollout_tp or settings.tp)
+    if mesh.size % sampler.size:
+        raise PlaitError(f"--rollout-tp times --rollout-cp must divide the {mesh.size} ranks, and is {sampler.size}.")
+    return mesh, Mesh(dp=mesh.size // sampler.size, cp=sampler.cp, tp=sampler.tp)
+
+
+def check(settings: EvalSettings, model: models.Model) -> None:
+    """Refuse a layout that cannot work, and name those that could. It reads no weights."""
+    mesh, sampler = meshes(settings)
+    for each in mesh, sampler:
+        models.check_mesh(model.config, each)
+    gpus = torch.cuda.device_count()
+    if launched()[1] == 1 and 0 < gpus < mesh.size:
+        fitting = ", ".join(
+            str(Mesh(dp=gpus // tp, tp=tp)) for tp in models.tensor_splits(model.config) if gpus % tp == 0
+        )
+        raise PlaitError(f"{mesh} takes {mesh.size} GPUs, and this machine has {gpus}. These would fit: {fitting}.")
+
+    count = sum(torch.Size(spec.shape).numel() for spec in tree.flatten(models.specs(model.config))[0])
+    # A master; in training also its gradient, AdamW's two moments, and with a KL penalty the base model.
+    each_parameter = 16 + model.dtype.itemsize * (settings.beta > 0) if isinstance(settings, Settings) else 4
+    needed, memory = count * each_parameter, Target.of(default_device()).memory(mesh.size)
+    if needed > memory * mesh.size:
+        remedy = f"{-(-needed // memory)} GPUs or more would hold it, with --dp." if gpus else "It needs more machines."
+        raise PlaitError(
+            f"The model's state takes {needed / mesh.size / 2**30:.1f} GiB on each rank, which has "
+            f"{memory / 2**30:.1f} GiB. {remedy}"
+        )

@@ -1,0 +1,114 @@
+"""All that a rank keeps on its device. Every rank makes the same calls of it, in the same order."""
+
+from collections.abc import Hashable, Sequence
+from concurrent.futures import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait import models, optim, rl, rollout
+from plait.errors import PlaitError
+from plait.run import checkpoints, engines, layouts
+from plait.run.settings import EvalSettings, Settings
+from plait.sharding import world
+
+OUT_OF_MEMORY = "ran out of memory in the update"
+
+
+class Trainer:
+    """Until `prepare` it only samples. `applied` counts the steps that its state has taken, and is None without one."""
+
+    def __init__(self, settings: EvalSettings, model: models.Model) -> None:
+        self.settings, self.model = settings, model
+        self.mesh, sampler = layouts.meshes(settings)
+        self.engine = engines.engine(settings, model, settings.engine, timeout=settings.engine_timeout, mesh=sampler)
+        self.applied: int | None = None
+        self._saving: checkpoints.Saving | None = None
+        self.state: Any = None
+        self.update: Any = None
+
+    def load(self) -> None:
+        """Take the base model's weights, to sample from."""
+        self.applied = self.state = self.reference = None  # first, so that two never exist together
+
+        def read() -> None:
+            self.state = rl.State(models.load_params(self.settings.model, self.model.config, mesh=self.mesh), ())
+
+        self.mesh.everyone.together(read)
+
+    def prepare(self) -> None:
+        """Stand before the first step."""
+        settings, model = self.settings, self.model
+        assert isinstance(settings, Settings)
+        self.load()
+        optimizer = optim.chain(
+            optim.clip_by_global_norm(settings.max_grad_norm),
+            optim.adamw(settings.lr, weight_decay=settings.weight_decay),
+        )
+        self.reference = model.cast(self.state.params) if settings.beta else None
+        self.state, self.applied = rl.State.create(self.state.params, optimizer), 0
+        objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
+        self.update = self.update or engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
+
+    def check_engine(self, prompt: Sequence[int]) -> None:
+        engines.check_agreement(self.engine, self.model, self.state.params, prompt, self.settings.max_new_tokens)
+
+    def begin_rollout(self) -> None:
+        self.engine.load(self.state.params)
+
+    def poll(self, requests: list[rollout.Request]) -> dict[Hashable, rollout.Completion]:
+        for request in requests:
+            self.engine.submit(request)
+        return self.engine.poll()
+
+    def end_rollout(self) -> None:
+        self.engine.release()
+
+    def step(
+        self, groups: list[rollout.Group], advantages: list[list[float]], token_budget: int | None, keep_all: bool
+    ) -> dict[str, Any]:
+        """If it fails, the state is as it was."""
+        assert self.applied is not None and self._saving is None
+        batch = rl.pack(groups, advantages, token_budget=token_budget, keep_all=keep_all, mesh=self.mesh)
+        scalars: dict[str, Tensor] | None = None
+        try:
+            self.state, scalars = self.update(self.state, batch, self.reference)
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(
+                error
+            ):
+                raise
+        if scalars is None:  # out here, the traceback has let go of the activations
+            if self.mesh.size > 1:
+                world.current().fail(f"rank {self.mesh.rank} {OUT_OF_MEMORY}")
+            raise PlaitError(f"The device {OUT_OF_MEMORY}.")
+        self.applied += 1
+        return {name: scalar.item() for name, scalar in scalars.items()}
+
+    def start_saving(self, folder: Path) -> None:
+        assert self.applied is not None
+        self._saving = checkpoints.Saving(self.state, self.applied, folder, self.mesh.everyone)
+
+    def finish_saving(self) -> None:
+        saving, self._saving = self._saving, None
+        assert saving is not None
+        saving.finish()
+
+    def drop_saving(self) -> None:
+        """Let the writer end, and forget it. It needs no other rank."""
+        saving, self._saving = self._saving, None
+        wait([saving.written] if saving else [])
+
+    def restore(self, step: int, folder: Path) -> None:
+        self.applied = None
+        checkpoints.restore(self.state, folder, self.mesh.everyone)
+        self.applied = step
+
+    def export(self, folder: Path) -> None:
+        models.save(self.model, self.state.params, folder)
+
+    def close(self) -> None:
+        self.drop_saving()
+        self.engine.close()
