@@ -12,7 +12,7 @@ from rich.console import Console
 
 from plait.errors import PlaitError
 from plait.launch import launched
-from plait.run.data import Data, read_data
+from plait.run.data import Data, load_data
 from plait.run.display import Display
 from plait.run.folder import Folder
 from plait.run.rewards import Rewards
@@ -89,7 +89,7 @@ def serve(settings: ServeSettings, console: Console | None = None) -> None:
 
 
 def _checked(path: Path, rewards: Rewards) -> Data:
-    data = read_data(path, rewards.settings.prompt_field)
+    data = load_data(path, rewards.settings)
     rewards.check(data)
     return data
 

@@ -237,7 +237,7 @@ class Run:
         if self._flat_steps == PATIENCE:
             chat = not isinstance(self.prompts.data.prompt(seen.rows[0]), str)
             cause = records.why_flat(
-                seen, chat and any(reward.file for reward in self.sampler.rewards.rewards.values())
+                seen, chat and any(not reward.builtin for reward in self.sampler.rewards.rewards.values())
             )
             once(cause, f"no group's rewards have varied for {PATIENCE} steps, so there is no learning signal. {cause}")
 

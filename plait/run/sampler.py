@@ -76,12 +76,16 @@ class Sampler:
     def evaluate(self, prompts: Prompts, state: SimpleNamespace) -> dict[str, Any]:
         """The mean reward of one greedy completion for each row."""
         greedy, rows = rollout.Sampling(self.settings.max_new_tokens, temperature=0), range(len(prompts.ids))
+        groups: list[rollout.Group] = []
+        scores = []
         with self.display.phase("evaluating", len(rows)):
-            groups = self.engine.sample(None, prompts.ids, n=1, sampling=greedy, on_completion=self.display.advance)
-            ids = [group.completions[0].ids for group in groups]
-            texts = [self.tokenizer.decode(each) for each in ids]
-            parts = [slice(start, start + EVAL_ROWS) for start in rows[::EVAL_ROWS]]
-            scores = [self.rewards.score(prompts.data, rows[part], texts[part], ids[part], state) for part in parts]
+            for some in filter(None, (rows[:EVAL_ROWS], rows[EVAL_ROWS:])):  # a broken reward should fail early
+                asked = [prompts.ids[row] for row in some]
+                groups += self.engine.sample(None, asked, n=1, sampling=greedy, on_completion=self.display.advance)
+                for part in (rows[start : start + EVAL_ROWS] for start in some[::EVAL_ROWS]):
+                    ids = [groups[row].completions[0].ids for row in part]
+                    texts = [self.tokenizer.decode(each) for each in ids]
+                    scores.append(self.rewards.score(prompts.data, part, texts, ids, state))
         totals = [total for each in scores for total in each.totals]
         return {
             "reward": mean(totals),
