@@ -4,14 +4,13 @@ import torch
 from torch.testing import assert_close
 
 import plait
-from plait import fx
 from tests import tiny
-from tests.passes.test_spelling import PIPELINE, language_model
+from tests.passes.test_spelling import language_model
 
 
 def test_a_transformers_model_compiles_for_changing_shapes():
     loss, params = language_model("qwen3", num_hidden_layers=1)
-    jitted = fx.jit(plait.value_and_grad(loss), pipeline=PIPELINE)
+    jitted = plait.jit(plait.value_and_grad(loss))
     for shape, stance in [((2, 6), "force_eager"), ((3, 9), "default"), ((4, 70), "fail_on_recompile")]:
         args = params, torch.randint(tiny.VOCABULARY, shape), {"use_cache": False}
         with torch.compiler.set_stance(stance):

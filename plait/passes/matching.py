@@ -62,6 +62,11 @@ def name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+def op_name(node: fx.Node) -> str:
+    """As `name`; but once a kernel is chosen, still the op's."""
+    return node.meta["kernel"].op.__name__.partition(".")[0] if "kernel" in node.meta else name(node)
+
+
 def source(node: fx.Node) -> str:
     return node.meta.get("source", "an unknown line")
 

@@ -9,14 +9,19 @@ from torch import fx
 from plait import kernels
 from plait.errors import PlaitError
 from plait.fx import Program
+from plait.passes.exactness import check_exactness
 from plait.passes.matching import match, value
 from plait.target import Target
 
 
-def select_kernels(program: Program, strict: bool = False) -> Program:
-    """An op without a kernel runs as its reference, which is slower and not batch-invariant; `strict` refuses that."""
+def select_kernels(program: Program, strict: bool = False, exact: bool = True) -> Program:
+    """An op without a kernel runs as its reference, which is slower and not batch-invariant; `strict` refuses that.
+
+    If the program is meant to be `exact`, the result then goes through `check_exactness`.
+    """
     served = [kernel.op for kernel in kernels.available(program.target)]
-    return program.rewrite("select_kernels", partial(_rule, program.target, served, strict))
+    program = program.rewrite("select_kernels", partial(_rule, program.target, served, strict))
+    return check_exactness(program, strict) if exact else program
 
 
 def _rule(target: Target, served: list[Any], strict: bool, node: fx.Node) -> str | None:

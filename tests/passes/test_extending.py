@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import plait
 from plait import kernels, ops, passes
 from plait.ops import batched, fused
-from plait.passes.matching import Miss, match, rule, substitute
+from plait.passes import match, substitute
 from plait.target import Target
 
 aten = torch.ops.aten
@@ -127,11 +127,11 @@ def test_a_wrong_declaration_is_named(register, options, message):
 
 
 def test_a_pass_is_a_rule_that_edits_one_node():
-    @rule
+    @passes.rule
     def use_silu(node):
         if (args := match(node, aten.mul.Tensor)) and match(args[1], aten.sigmoid.default):
             if match(args[1], aten.sigmoid.default) != args[:1]:
-                raise Miss("it gates another tensor")
+                raise passes.Miss("it gates another tensor")
             substitute(node, aten.silu.default, args[:1])
             return "silu"
 

@@ -8,11 +8,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import plait
-from plait import fx, passes, tree
-from plait.passes.spelling import recognize
+from plait import tree
 from tests import tiny
 
-PIPELINE = (passes.canonicalize, recognize, *passes.default()[1:])
 BATCH, LENGTH, HEADS, SIZE = 2, 5, 4, 8
 
 
@@ -23,7 +21,7 @@ def seed():
 
 def rewritten(f, *args):
     """The text of the gradient's program, whose kernels give eager's value and gradients."""
-    lowered = fx.jit(plait.value_and_grad(f), pipeline=PIPELINE).lower(*args)
+    lowered = plait.jit(plait.value_and_grad(f)).lower(*args)
     leaves = tree.map(lambda x: x.clone().requires_grad_(), args[0])
     loss = f(leaves, *args[1:])
     expected = [loss, *torch.autograd.grad(loss, tree.tensors(leaves), materialize_grads=True)]
@@ -198,7 +196,7 @@ def test_angles_for_each_head_dropout_and_a_dtype_without_a_kernel_are_left_alon
             q = usual(x, table, table)
             return F.scaled_dot_product_attention(q, q, x, is_causal=True, dropout_p=dropout)
 
-        return fx.jit(f, pipeline=PIPELINE).lower(x, table).program.notes[0].text
+        return plait.jit(f).lower(x, table).program.notes[0].text
 
     x = torch.randn(BATCH, HEADS, LENGTH, SIZE)
     assert "differ from head to head" in notes(x, x[0])
@@ -283,7 +281,7 @@ def language_model(name, **options):
 def test_an_unmodified_transformers_model(name, kwargs, reason):
     loss, params = language_model(name)
     args = params, torch.randint(tiny.VOCABULARY, (2, 6)), kwargs
-    jitted = fx.jit(plait.value_and_grad(loss), pipeline=PIPELINE)
+    jitted = plait.jit(plait.value_and_grad(loss))
     with torch.compiler.set_stance("force_eager"):
         assert_close(jitted(*args)[::-1], torch.func.grad_and_value(loss)(*args), rtol=1e-4, atol=1e-5)
     text = jitted.lower(*args).text()
@@ -295,5 +293,5 @@ def test_an_unmodified_transformers_model(name, kwargs, reason):
 def test_a_transformers_model_in_bfloat16_gets_a_gpus_kernels():
     loss, params = language_model("qwen3", num_hidden_layers=1)
     args = tree.map(lambda x: x.bfloat16(), params), torch.randint(tiny.VOCABULARY, (2, 6)), {}
-    text = fx.jit(torch.no_grad()(loss), pipeline=PIPELINE).lower(*args, target="rocm:gfx942").text()
+    text = plait.jit(torch.no_grad()(loss)).lower(*args, target="rocm:gfx942").text()
     assert all(f"= triton_{kernel}(" in text for kernel in ("rope_attention", "rms_norm", "head_logprobs"))
