@@ -189,4 +189,4 @@ def test_every_node_knows_its_line_through_all_passes(checkpoint):
             file, _, line = node.meta["source"].rpartition(":")
             lines[node.target.__name__] = linecache.getline(file, int(line))
     assert "ops.attention(" in lines["cpu_rope_attention"] and ".gather(" in lines["cpu_head_logprobs"]
-    assert "scan(block" in lines["scan"] and "map(torch.mean" in lines["mean.default"]
+    assert "scan(block" in lines["budgeted_scan"] and "map(torch.mean" in lines["mean.default"]
