@@ -18,6 +18,7 @@ from plait.run.display import quiet_libraries
 from plait.run.settings import EngineSettings, Setting
 from plait.run.signals import Stopped
 from plait.run.text import printable, summary
+from plait.run.verify import VerifySettings, verify
 
 app = typer.Typer(
     help="Train language models with GRPO, with a trainer and a sampler that agree bit for bit.",
@@ -90,6 +91,31 @@ def serve(*, config: Config = None, **options: Any) -> None:
     """Serve rollouts from vLLM, for `plait train --engine URL`."""
     with _exit_status():
         run.serve(run.ServeSettings.load(config, **_given(options)))
+
+
+@app.command()
+@_with_options(run.GraphSettings)
+def graph(*, config: Config = None, **options: Any) -> None:
+    """Show what the compiler makes of the update and of decode, from a model's config.json alone."""
+    with _exit_status():
+        print(printable(run.graph(run.GraphSettings.load(config, **_given(options)))))
+
+
+@app.command("verify")
+@_with_options(VerifySettings)
+def check(*, config: Config = None, **options: Any) -> None:
+    """Compare rollout with training, and compiled gradients with the reference. Exit 0 only if all comparisons hold."""
+    with _exit_status():
+        holds = verify(VerifySettings.load(config, **_given(options))).holds
+    sys.exit(int(not holds))
+
+
+@app.command()
+@_with_options(run.ProfileSettings)
+def profile(*, config: Config = None, **options: Any) -> None:
+    """Time a training step on made-up prompts, by phase and by kernel, and write a trace."""
+    with _exit_status():
+        print(printable(str(run.profile(run.ProfileSettings.load(config, **_given(options))))))
 
 
 @app.command()

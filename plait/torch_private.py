@@ -265,3 +265,45 @@ def dynamo_errors() -> type[Exception]:
 
 def defaults_filled(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
     return *args, *(argument.default_value for argument in op._schema.arguments[len(args) :])
+
+
+def without_data() -> Any:
+    """A context in which new tensors have a shape, a dtype and a device, but no memory."""
+    from torch._subclasses import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def generated_code(compiled: Callable[..., Any], args: Sequence[Any]) -> dict[str, str]:
+    """Inductor's `forward` and `backward` code for a first call of `compiled`, which is neither built nor run."""
+    from contextlib import suppress
+    from types import SimpleNamespace
+
+    from torch._functorch import config
+    from torch._inductor import config as inductor_config
+    from torch._inductor.graph import GraphLowering
+
+    class Generated(Exception):
+        pass
+
+    def stop(*_: Any) -> None:
+        raise Generated
+
+    def generate(lowering: GraphLowering) -> Any:
+        code["backward" if lowering.is_backward else "forward"] = lowering.codegen()[0].value
+        return SimpleNamespace(call=stop, key="", __file__="")
+
+    code: dict[str, str] = {}
+    with (
+        config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False),
+        inductor_config.patch(fx_graph_cache=False),
+        mock.patch.object(GraphLowering, "compile_to_module", generate),
+        suppress(Generated),
+    ):
+        compiled(*args)
+    return code
+
+
+def traced_as(tensor: Tensor) -> fx.Node:
+    """The node of the trace in progress whose value is `tensor`."""
+    return Recording()._tracer.tensor_tracker[tensor].proxy.node

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
-from plait import run
+from plait import cli, run
+from plait.run.verify import Comparison, Verdict
 from tests.run import task
 
 # `plait`, but with exit status 99 if torch was imported.
@@ -37,6 +39,9 @@ def test_help_lists_every_setting_without_importing_torch():
     done = plait("train", "--help", torch=False)
     assert done.returncode == 0
     assert all(f"{setting.option} " in done.stdout for setting in run.Settings.declared())
+    for command, own in ("graph", "--target"), ("profile", "--trace"), ("verify", "--kernels"):
+        text = plait(command, "--help", torch=False).stdout
+        assert f"{own} " in text and "--tp " in text and "--reward" not in text
 
 
 @pytest.mark.parametrize(
@@ -60,6 +65,16 @@ def test_bad_input_gets_a_short_message_before_torch_is_imported_and_changes_not
     assert done.returncode == 1
     assert message in done.stderr and len(done.stderr.splitlines()) <= 2
     assert task.contents(Path()) == before
+
+
+@pytest.mark.parametrize(("outcomes", "status"), [((True, True), 0), ((True, False), 1)])
+def test_verify_exits_with_0_only_if_every_comparison_holds(monkeypatch, outcomes, status):
+    verdict = Verdict([Comparison("what", "found", holds) for holds in outcomes], [])
+    monkeypatch.setattr(cli, "verify", lambda settings: settings.tokens == 5 and verdict)
+    assert (
+        CliRunner().invoke(cli.app, ["verify", "--model", "any", "--tokens", "5"], catch_exceptions=False).exit_code
+        == status
+    )
 
 
 def test_a_mistyped_option_gets_a_suggestion():

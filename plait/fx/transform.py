@@ -135,7 +135,7 @@ class Jitted:
             traced = _sharded_results(traced, program, spread)
         if traced.donations:
             stages["donate"] = donate(program, traced.donations, self.atomic)
-        return traced, Lowered(stages)
+        return traced, Lowered(stages, self.name)
 
 
 def _sharded_results(traced: Trace, program: Program, spread: list[Layout | None]) -> Trace:

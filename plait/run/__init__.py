@@ -3,15 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from plait.run.inspection import GraphSettings, ProfileSettings
 from plait.run.settings import EvalSettings, ServeSettings, Settings
 
 if TYPE_CHECKING:
     from plait.run.commands import Outcome, evaluate, serve, start, train
+    from plait.run.graphs import graph
+    from plait.run.profiles import profile
     from plait.run.reports import report
 
-__all__ = ["EvalSettings", "Outcome", "ServeSettings", "Settings", "evaluate", "report", "serve", "start", "train"]
+__all__ = [
+    "EvalSettings",
+    "GraphSettings",
+    "Outcome",
+    "ProfileSettings",
+    "ServeSettings",
+    "Settings",
+    "evaluate",
+    "graph",
+    "profile",
+    "report",
+    "serve",
+    "start",
+    "train",
+]
 
-_HOMES = dict.fromkeys(__all__, "commands") | {"report": "reports"}
+_HOMES = dict.fromkeys(__all__, "commands") | {"graph": "graphs", "profile": "profiles", "report": "reports"}
 
 
 def __getattr__(name: str) -> Any:
