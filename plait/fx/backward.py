@@ -1,7 +1,6 @@
 """The backward pass as a graph, for reading. Each node's part of it is what autograd does on fake tensors."""
 
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from plait import tree
+from plait.fx.dump import captured_names
 from plait.fx.gradient import Gradient
 from plait.fx.graph import Region, has_effect, inputs, is_eager, outputs, pick, prune
 from plait.fx.observer import DETACH
@@ -34,11 +34,16 @@ class Backward(Region):
 
 @dataclass(frozen=True, eq=False)
 class _Step(Eager):
+    """The backward pass of another node that Python calls."""
+
     of: str
 
     @property
     def __name__(self) -> str:
         return f"{self.of}_backward"
+
+    def __call__(self, *args: Any) -> Any:
+        raise NotImplementedError
 
 
 def backward(program: Program) -> Program | None:
@@ -50,7 +55,7 @@ def backward(program: Program) -> Program | None:
         if has_effect(node):
             notes.append(Note("backward", f"that of {node.name} is left out, because it writes to a tensor in place"))
         else:
-            body = _Reversal(node.target.body).run(outputs(node.target.body)[:1])
+            body = _Reversal(node.target.body, {}).run(outputs(node.target.body)[:1])
             calls.append(graph.call_function(Backward(body, "gradient", None), ([], [])))
             calls[-1].meta["source"] = node.meta.get("source", "")
     graph.output(calls)
@@ -60,16 +65,19 @@ def backward(program: Program) -> Program | None:
 class _Reversal:
     """`grads` holds a node of the new graph for each forward value, or a dict of them for a list of values."""
 
-    def __init__(self, forward: fx.Graph, captured: Sequence[str] = ()) -> None:
+    def __init__(self, forward: fx.Graph, labels: dict[fx.Node, str]) -> None:
         self.forward, self.graph, self.source = forward, fx.Graph(), ""
         self.grads: dict[fx.Node, Any] = {}
         self.saved: dict[Any, fx.Node] = {}
-        pairs = zip(reversed(inputs(forward)), reversed(captured), strict=False)
-        self.labels = {node: label for node, label in pairs if not label.isidentifier()}
+        self.labels = labels
 
     def run(self, seeds: list[Any]) -> fx.Graph:
         for node in filter(_is_learned, seeds):
-            self.add(node, self.given(f"grad_{self.label(node)}", node))
+            name, value = f"grad_{self.label(node)}", node.meta.get("val")
+            if isinstance(value, list):  # a collective that is still under way
+                self.add(node, {i: self.given(f"{name}[{i}]", {"val": x}) for i, x in enumerate(value)})
+            else:
+                self.add(node, self.given(name, node.meta))
         for node in reversed(self.forward.nodes):
             if node.op == "call_function" and (grad := self.grads.pop(node, None)) is not None:
                 self.visit(node, grad)
@@ -94,7 +102,7 @@ class _Reversal:
     def eager(self, node: Any, grad: Any) -> None:
         target, grads = node.target, _flat(grad)
         if isinstance(target, Region):
-            body = _Reversal(target.body, [*map(self.label, node.args[-1])]).run(outputs(target.body))
+            body = _Reversal(target.body, captured_names(node, self.label)).run(outputs(target.body))
             call = self.call(Backward(body, target.__name__, getattr(target, "trips", None)), (grads, []))
         else:
             each = collective_of(target)
@@ -139,7 +147,7 @@ class _Reversal:
             if inner not in env:
                 key = forward[inner] or inner
                 name = self.label(key) if forward[inner] else f"{node.name}_{inner.name.lstrip('_')}"
-                env[inner] = self.saved[key] = self.saved.get(key) or self.given(name, key)
+                env[inner] = self.saved[key] = self.saved.get(key) or self.given(name, key.meta)
             return env[inner]
 
         for inner in traced.nodes:
@@ -157,10 +165,10 @@ class _Reversal:
             return f"{self.label(node.args[0])}[{node.args[1]}]"
         return self.labels.get(node, node.name)
 
-    def given(self, name: str, like: fx.Node) -> fx.Node:
+    def given(self, name: str, meta: dict[str, Any]) -> fx.Node:
         node = self.graph.placeholder(name)
         node.target = node.name  # an identifier, and unique
-        node.meta.update({key: like.meta[key] for key in ("val", "splits") if key in like.meta}, label=name)
+        node.meta.update(val=meta.get("val"), splits=meta.get("splits", ()), label=name)
         return node
 
     def call(self, target: Any, args: Any, kwargs: Any = None, value: Any = None) -> fx.Node:

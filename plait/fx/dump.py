@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -64,6 +64,13 @@ def is_hidden(node: fx.Node) -> bool:
     return node.op == "call_function" and (node.target in (operator.getitem, SIZE) or is_arithmetic)
 
 
+def captured_names(region: Any, name: Callable[[fx.Node], str]) -> dict[fx.Node, str]:
+    """What a body closes over keeps the name that it has outside, unless a node of the body has that."""
+    body = region.target.body
+    taken, pairs = {node.name for node in body.nodes}, zip(inputs(body)[::-1], region.args[-1][::-1], strict=False)
+    return {inner: name(outer) for inner, outer in pairs if name(outer) not in taken}
+
+
 def op_name(target: Any) -> str:
     return str(target).removesuffix(".default") if hasattr(target, "namespace") else getattr(target, "__name__", target)
 
@@ -107,9 +114,7 @@ class _Lister:
             arguments.append(f"over={collective.group.name}")
         body: list[Line] = []
         if isinstance(node.target, Region):
-            # What a body closes over keeps its path outside. A plain name could clash with one of its own.
-            pairs = zip(reversed(inputs(node.target.body)), reversed(node.args[-1]), strict=False)
-            self.captured |= {inner: self.name(outer) for inner, outer in pairs if not self.name(outer).isidentifier()}
+            self.captured |= captured_names(node, self.name)
             body = self.lines(node.target.body)
         return Line([node], node.name, self.type(node), op_name(node.target), ", ".join(arguments), body)
 

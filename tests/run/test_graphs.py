@@ -58,6 +58,7 @@ def test_a_config_alone_shows_the_fusion_collectives_and_kernels_of_other_hardwa
     # In a layer: two products for each of seven weights, and the transpose of each collective.
     layer = re.findall(r"^        .* = ([\w.]+)\(", backward, re.M)
     assert [layer.count(op) for op in ("plait_kernels.gpu_linear", "all_gather", "reduce_scatter")] == [14, 2, 2]
+    assert not re.search(r"getitem_\d{3}", backward + (out / "update/final.txt").read_text())  # it would count layers
     assert not any(str(Path(run.__file__).parent.parent) in path.read_text() for path in out.rglob("*.*"))
 
 
@@ -102,7 +103,7 @@ def test_in_no_drawing_of_the_page_do_boxes_overlap(qwen):
 
 def test_a_runs_config_serves_and_a_second_call_replaces_only_its_own_files(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(tiny.SHAPE | {"model_type": "llama"}))
-    (tmp_path / "run.toml").write_text(f"model = '{tmp_path}'\nout = '{tmp_path}/run'\nsteps = 3\nbeta = 0.1\ndp = 2")
+    (tmp_path / "run.toml").write_text(f"model = '{tmp_path}'\nout = '{tmp_path}/run'\nsteps = 3\nbeta = 0.1\ncp = 2")
     with pytest.raises(PlaitError, match="Missing --out"):
         run.GraphSettings.load(tmp_path / "run.toml")
     out = tmp_path / "out"
@@ -115,7 +116,7 @@ def test_a_runs_config_serves_and_a_second_call_replaces_only_its_own_files(tmp_
     assert contents(out) == before
 
     (out / "graph.html").write_text("earlier")
-    assert "on dp 2" in run.graph(settings)
+    assert "on cp 2" in run.graph(settings)
     assert [name for name, text in contents(out).items() if text == b"earlier"] == ["update/notes.txt"]
     assert "given reference.embedding" in (out / "update/final.txt").read_text()
-    assert "= reduce_scatter(" in (out / "update/backward.txt").read_text() + (out / "update/final.txt").read_text()
+    assert "= prefetch_backward(" in (out / "update/backward.txt").read_text()
