@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from plait.errors import PlaitError
-from plait.kernels import cpu, portable, tables
+from plait.kernels import cpu, portable, routing, tables
 from plait.kernels.kernel import BACKENDS, Kernel, standing_in
 from plait.ops import fused
 from plait.target import Target
@@ -62,13 +62,14 @@ def available(target: Target) -> tuple[Kernel, ...]:
 
 @functools.cache
 def _built_in(backend: str) -> tuple[Kernel, ...]:
+    everywhere = *portable.KERNELS, *routing.KERNELS
     if backend == "cpu":
-        return *(replace(kernel, targets=("cpu",)) for kernel in cpu.KERNELS), *portable.KERNELS
+        return *(replace(kernel, targets=("cpu",)) for kernel in cpu.KERNELS), *everywhere
     if importlib.util.find_spec("triton") is None:
-        return portable.KERNELS
+        return everywhere
     from plait.kernels import gpu
 
-    return *(replace(kernel, targets=("cuda", "rocm")) for kernel in gpu.KERNELS), *portable.KERNELS
+    return *(replace(kernel, targets=("cuda", "rocm")) for kernel in gpu.KERNELS), *everywhere
 
 
 def choose(op: Any, target: Target, fakes: Sequence[Any]) -> tuple[Kernel | None, str]:

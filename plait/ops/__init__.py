@@ -2,6 +2,7 @@
 
 from plait.ops.attend import attention, paged_attention, store
 from plait.ops.dense import linear, pairwise, rms_norm, rope, rotary, sample, vocabulary_leaf, widen
+from plait.ops.experts import choose_experts, expert_weights, grouped_linear, permute, sort_slots, unpermute
 from plait.ops.layout import Cache, Packed, Paged
 
 __all__ = [
@@ -9,14 +10,20 @@ __all__ = [
     "Packed",
     "Paged",
     "attention",
+    "choose_experts",
+    "expert_weights",
+    "grouped_linear",
     "linear",
     "paged_attention",
     "pairwise",
+    "permute",
     "rms_norm",
     "rope",
     "rotary",
     "sample",
+    "sort_slots",
     "store",
+    "unpermute",
     "vocabulary_leaf",
     "widen",
 ]

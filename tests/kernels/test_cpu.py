@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from plait import kernels as all_kernels
-from plait.kernels.cpu import attention, head, matmul, tiles
+from plait import ops
+from plait.kernels.cpu import attention, head, matmul, memory, tiles
 from plait.ops import fused
 from tests.kernels.reference import assert_close, assert_matches, assert_same_bits, peak_bytes, randn
 from tests.kernels.test_attention import Batch
@@ -72,3 +73,15 @@ def test_the_head_holds_a_small_fraction_of_five_gigabytes_of_logits(kernels):
         logprobs, _ = kernels[fused.head_logprobs](hidden, weight, torch.ones(rows, 1), torch.randint(words, (rows, 1)))
         logprobs.sum().backward()
     assert 0 < peak_bytes(profile) < rows * words * 4 / 30
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left(kernels):
+    first = memory.empty(3, memory.LARGE).fill_(torch.nan)
+    address, view = first.data_ptr(), first[1]
+    del first
+    other = memory.empty(3, memory.LARGE)
+    assert other.data_ptr() != address
+    del view
+    weight = randn(3, 1024, 1024, dtype=torch.float32)
+    kernels[ops.grouped_linear](torch.ones(2, 1024), weight, torch.tensor([0, 2, 0])).sum().backward()
+    assert weight.grad.data_ptr() == address and weight.grad.mean((1, 2)).tolist() == [0, 2, 0]

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from plait import ops
 from plait.kernels.gpu.attention import triton_dealt_rope_attention, triton_paged_rope_attention, triton_rope_attention
+from plait.kernels.gpu.experts import triton_expert_weights, triton_permute, triton_unpermute
+from plait.kernels.gpu.grouped import triton_grouped_linear
 from plait.kernels.gpu.head import triton_head_logprobs, triton_head_merge, triton_head_summaries
 from plait.kernels.gpu.matmul import triton_linear, triton_linear_terms
 from plait.kernels.gpu.norm import triton_norm_rope, triton_rms_norm
@@ -43,4 +45,8 @@ KERNELS: tuple[Kernel, ...] = (
     Kernel(partial.head_merge, triton_head_merge, (torch.float32,)),
     Kernel(partial.head_logits, triton_head_logits, _DTYPES, _refuses_product),
     Kernel(partial.head_draw, triton_head_draw, (torch.float32,)),
+    Kernel(ops.expert_weights, triton_expert_weights, _DTYPES),
+    Kernel(ops.permute, triton_permute, _DTYPES),
+    Kernel(ops.grouped_linear, triton_grouped_linear, _DTYPES, _refuses_product),
+    Kernel(ops.unpermute, triton_unpermute, _DTYPES),
 )

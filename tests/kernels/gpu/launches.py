@@ -57,6 +57,18 @@ def run_all(tokens, decodes, dtype, size):
         CALLS["head_sample"](new(rows, WIDTH), head, new(rows, 1, dtype=torch.float32), uniform)
 
 
+def run_experts(tokens, decodes, dtype):
+    """Qwen3-30B-A3B's mixture: forward and backward on `tokens`, and forward on each count in `decodes`."""
+    weight = torch.empty(128, 1536, WIDTH, dtype=dtype, requires_grad=True)
+    for count in (tokens, *decodes):
+        x, logits = (torch.empty(count, size, dtype=dtype, requires_grad=True) for size in (WIDTH, 128))
+        slots, counts = torch.empty(count, 8, dtype=torch.int64), torch.empty(128, dtype=torch.int64)
+        weights = CALLS["expert_weights"](logits, slots, True).detach()
+        out = CALLS["unpermute"](CALLS["grouped_linear"](CALLS["permute"](x, slots), weight, counts), slots, weights)
+        if count == tokens:
+            torch.autograd.grad(out, (x, weight), torch.empty_like(out))
+
+
 def build(target, dtype, size):
     """A list of (kernel, its constants by name, whether it was built only once the token counts changed)."""
     cuda = target.backend == "cuda"
@@ -75,8 +87,10 @@ def build(target, dtype, size):
         mock.patch.object(tuning, "_target", lambda _: target),
     ):
         run_all(4096, [16, 192], dtype, size)
+        run_experts(4096, [2, 192], dtype)
         early = set(built)
         run_all(4801, [1, 7, 193], dtype, size)
+        run_experts(4801, [1, 7, 193], dtype)
     return [(*entry, key not in early) for key, entry in built.items()]
 
 

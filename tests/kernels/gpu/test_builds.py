@@ -46,7 +46,7 @@ def test_every_tile_of_the_entry_is_built(built, target):
 
 
 @each_target
-@pytest.mark.parametrize("name", ["_matmul", "_summarise", "_attend"])
+@pytest.mark.parametrize("name", ["_matmul", "_grouped_matmul", "_summarise", "_attend"])
 def test_all_tiles_of_a_forward_kernel_use_one_matrix_instruction(built, target, name):
     kernels = [kernel for kernel in built[target] if kernel["name"] == name]
     assert len(kernels[0]["products"]) == 1
