@@ -18,6 +18,7 @@ SHAPE = {
     "eos_token_id": EOS,
 }
 SCALED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+MIXTURE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
 VARIANTS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -28,8 +29,14 @@ VARIANTS = {
     "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", **SCALED}}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "sliding_window": 8, "use_sliding_window": False}),
     "qwen3": ("qwen3", {"head_dim": 16}),
+    "moe": ("qwen3_moe", {"head_dim": 16, "norm_topk_prob": True, **MIXTURE}),
+    "moe-mixed": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [1], **MIXTURE}),
     # Computing its KV takes longer than reading it from a disk, and vLLM's stock attention takes its heads.
     "wide": ("qwen3", {"hidden_size": 384, "intermediate_size": 2048, "head_dim": 32, "num_key_value_heads": 1}),
+    "moe-wide": (
+        "qwen3_moe",
+        {"hidden_size": 64, "head_dim": 32, "num_hidden_layers": 3, "mlp_only_layers": [0], **MIXTURE},
+    ),
 }
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m['role'] }}: {{ m['content'] }}{{ eos_token }}{% endfor %}"

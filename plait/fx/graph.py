@@ -74,6 +74,16 @@ def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
         node = node.next
 
 
+def ancestors(nodes: Iterable[fx.Node], among: Callable[[fx.Node], bool]) -> list[fx.Node]:
+    """`nodes` and all that they are computed from, as far as it is `among` those asked for, in the graph's order."""
+    found, todo = set(), list(nodes)
+    while todo:
+        if (node := todo.pop()) not in found and among(node):
+            found.add(node)
+            todo += node.all_input_nodes
+    return sorted(found)
+
+
 def has_effect(node: fx.Node) -> bool:
     """Whether `node` writes to a tensor, so that no other may be moved past it."""
     if isinstance(node.target, Region):

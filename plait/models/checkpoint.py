@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from plait.errors import PlaitError
 from plait.models.config import Config, read_config
 from plait.models.decoder import Model
 from plait.models.params import Params, Spec, check_mesh, specs
+from plait.models.stacking import pieces, unstack
 from plait.models.text import Tokenizer
 from plait.sharding import Mesh, gather, is_sharded, layout, mesh_of
 from plait.target import default_device
@@ -53,24 +54,29 @@ def load_params(
     wanted, structure = tree.flatten(specs(config))
     found = _index(folder)
     head = found.pop("lm_head.weight", None) if config.tied else None
-    names = {spec.name for spec in wanted}
+    apart = {spec: pieces(spec) for spec in wanted if spec.name not in found}
+    names = {name for spec in wanted for name in [piece.name for piece, *_ in apart.get(spec, ())] or [spec.name]}
     for problem, keys in (("lacks", names - found.keys()), ("has the unknown tensor", found.keys() - names)):
         if keys:
             raise PlaitError(
                 f"{folder} {problem} {min(keys)}" + (f" and {len(keys) - 1} more." if len(keys) > 1 else ".")
             )
 
-    def read(spec: Spec, path: Path) -> Any:
+    def read(spec: Spec, files: dict[str, Path]) -> Any:
         each = layout(mesh, spec.shape, spec.axes)
-        with _open(path) as file:
-            _check_shape(spec, (stored := file.get_slice(spec.name)).get_shape())
-            part = stored[each.box()] if all(span.start < span.stop for span in each.box()) else None
-        shape = [span.stop - span.start for span in each.box()]
+        box = each.box()
+        shape = [span.stop - span.start for span in box]
         local = torch.empty(shape, dtype=torch.float32, device=device or default_device())
-        return each.hold(local if part is None else local.copy_(part))
+        if spec not in apart:
+            _read(files[spec.name], spec, box, local)
+        for piece, expert, rows in apart.get(spec, ()):
+            if box[0].start <= expert < box[0].stop:
+                _read(files[piece.name], piece, (slice(None),), local[expert - box[0].start, rows])
+        return each.hold(local)
 
-    leaves = [read(spec, found[spec.name]) for spec in wanted]
-    if head and not torch.equal(*tree.tensors([leaves[0], read(replace(wanted[0], name="lm_head.weight"), head)])):
+    leaves = [read(spec, found) for spec in wanted]
+    twin = replace(wanted[0], name="lm_head.weight")
+    if head and not torch.equal(*tree.tensors([leaves[0], read(twin, {twin.name: head})])):
         raise PlaitError(f"{folder} has a head of its own, but its config.json sets tie_word_embeddings.")
     return tree.unflatten(leaves, structure)
 
@@ -90,10 +96,11 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
 
     folder, everyone = Path(folder), mesh_of(params).everyone
     check_params(model.config, params)
-    tensors = {spec.name: leaf for spec, leaf in paired(model.config, params)}
+    tensors = {spec.name: (spec, leaf) for spec, leaf in paired(model.config, params)}
+    stacked, files = _is_stacked(model), {}
     split = split_state_dict_into_shards_factory(
         tensors,
-        get_storage_size=lambda leaf: leaf.nbytes,
+        get_storage_size=lambda pair: pair[1].nbytes,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=FILE_BYTES,
     )
@@ -108,12 +115,19 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
 
         everyone.together(on_first)
 
+    def save_whole(file: str, whole: dict[Spec, Tensor]) -> None:
+        named = dict(each for spec, x in whole.items() for each in ([(spec.name, x)] if stacked else unstack(spec, x)))
+        save_file(named, folder / file, {"format": "pt"})
+        files.update(dict.fromkeys(named, file))
+
     write(_copy_companions, model, params.embedding.dtype, folder)
     for file, names in split.filename_to_tensors.items():
-        whole = {name: gather(tensors[name], rank=0).detach().cpu().contiguous() for name in names}
-        write(save_file, whole, folder / file, {"format": "pt"})
+        whole = {
+            spec: gather(leaf, rank=0).detach().cpu().contiguous() for spec, leaf in map(tensors.__getitem__, names)
+        }
+        write(save_whole, file, whole)
     if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        index = {"metadata": split.metadata, "weight_map": files}
         write((folder / INDEX).write_text, json.dumps(index, indent=2) + "\n")
 
 
@@ -163,6 +177,20 @@ def _open(path: Path) -> Iterator[Any]:
             yield file
     except (OSError, SafetensorError) as error:
         raise PlaitError(f"Cannot read {path}: {error}") from None
+
+
+def _read(path: Path, spec: Spec, box: tuple[slice, ...], into: Tensor) -> None:
+    with _open(path) as file:
+        _check_shape(spec, (stored := file.get_slice(spec.name)).get_shape())
+        if into.numel():
+            into.copy_(stored[box])
+
+
+def _is_stacked(model: Model) -> bool:
+    """Whether the model's own checkpoint is at hand, and holds its experts stacked."""
+    with suppress(PlaitError):
+        return any(name.endswith(".experts.down_proj") for name in (_index(model.folder) if model.folder else ()))
+    return False
 
 
 def _index(folder: Path) -> dict[str, Path]:

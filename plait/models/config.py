@@ -10,7 +10,7 @@ import torch
 
 from plait.errors import PlaitError
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -22,7 +22,7 @@ class Config:
     heads: int
     kv_heads: int
     head_size: int
-    mlp: int
+    mlp: int  # 0 if every layer is sparse
     eps: float
     frequencies: tuple[float, ...]  # RoPE's, in radians per position, after any scaling
     rope_scale: float
@@ -30,6 +30,11 @@ class Config:
     tied: bool
     qk_norm: bool
     biased: frozenset[str]  # the projections that have a bias
+    sparse: tuple[int, ...] = ()  # the layers that have a mixture of experts for an MLP
+    experts: int = 0
+    expert_mlp: int = 0
+    top: int = 0  # experts for each token
+    normalize_top: bool = False  # whether their weights sum to 1
 
     @property
     def leaves(self) -> int:
@@ -61,6 +66,7 @@ def read_config(folder: Path) -> Config:
     biased = {"q", "k", "v"} if family == "qwen2" else {"q", "k", "v", "o"} if hf.attention_bias else set()
     if family == "llama" and hf.mlp_bias:
         biased |= {"gate", "up", "down"}
+    mixture = _mixture(hf, path) if family == "qwen3_moe" else {}
     return Config(
         vocabulary=hf.vocab_size,
         width=hf.hidden_size,
@@ -68,15 +74,27 @@ def read_config(folder: Path) -> Config:
         heads=hf.num_attention_heads,
         kv_heads=hf.num_key_value_heads,
         head_size=head_size,
-        mlp=hf.intermediate_size,
+        mlp=0 if len(mixture.get("sparse", ())) == hf.num_hidden_layers else hf.intermediate_size,
         eps=hf.rms_norm_eps,
         frequencies=tuple(frequencies.tolist()),
         rope_scale=float(rope_scale),
         context=_context(hf),
         tied=hf.tie_word_embeddings,
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         biased=frozenset(biased),
+        **mixture,
     )
+
+
+def _mixture(hf: Any, path: Path) -> dict[str, Any]:
+    if hf.decoder_sparse_step < 1 or (hf.num_experts and not 1 <= hf.num_experts_per_tok <= hf.num_experts):
+        raise PlaitError(
+            f"{path} needs a num_experts_per_tok from 1 to num_experts, and a positive decoder_sparse_step."
+        )
+    layers = range(hf.decoder_sparse_step - 1, hf.num_hidden_layers, hf.decoder_sparse_step)
+    sparse = tuple(i for i in layers if hf.num_experts and i not in hf.mlp_only_layers)
+    sizes = {"experts": hf.num_experts, "expert_mlp": hf.moe_intermediate_size, "top": hf.num_experts_per_tok}
+    return {"sparse": sparse, "normalize_top": hf.norm_topk_prob, **sizes} if sparse else {}
 
 
 def _unsupported(hf: Any) -> list[str]:
@@ -85,7 +103,8 @@ def _unsupported(hf: Any) -> list[str]:
         f"the activation {hf.hidden_act!r}": hf.hidden_act not in ("silu", "swish"),
         f"RoPE of type {rope['rope_type']!r}": rope["rope_type"] not in ROPE_TYPES,
         "partial RoPE": rope.get("partial_rotary_factor", 1.0) != 1.0,
-        "a sliding window": "sliding_attention" in (getattr(hf, "layer_types", None) or ()),
+        "a sliding window": "sliding_attention" in (getattr(hf, "layer_types", None) or ())
+        or (hf.model_type == "qwen3_moe" and hf.sliding_window is not None),
         "quantized weights": getattr(hf, "quantization_config", None) is not None,
     }
     return [feature for feature, asked in features.items() if asked]

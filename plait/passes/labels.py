@@ -147,6 +147,8 @@ RULES: dict[Any, Callable[..., Rule | None]] = {
     ops.linear: _linear,
     ops.rms_norm: _rms_norm,
     ops.rotary: lambda *_: Rule({0: "t"}, ["t", None], costly=True),
+    ops.choose_experts: _rows,
+    ops.expert_weights: lambda *_: Rule({0: ["t", None], 1: ["t", None]}, ["t", None]),
     ops.rope: _rope(1, 2),
     fused.norm_rope: _rope(3, 4),
     aten.embedding.default: _embedding,

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import fx
 
 from plait import ops
 from plait.fx import Program
-from plait.fx.graph import add_input, extract, has_effect, inputs, is_region, pick, prune, results
+from plait.fx.graph import add_input, ancestors, extract, has_effect, inputs, is_region, pick, prune, results
 from plait.fx.loops import Scan
 from plait.fx.spread import Prefetch
 from plait.ops import fused
@@ -21,23 +21,13 @@ from plait.sharding.collectives import Collective, Start, Wait
 aten = torch.ops.aten
 
 IN_FLIGHT = 2  # each holds its buffers
-_LIGHT = ops.rms_norm, ops.rotary, ops.rope, fused.norm_rope
+_LIGHT = ops.rms_norm, ops.rotary, ops.rope, fused.norm_rope, ops.choose_experts, ops.expert_weights, ops.sort_slots
 
 
 def overlap_collectives(program: Program) -> Program:
     if not program.local:
         return program
     return program.rewrite("overlap_collectives", _prefetch).rewrite_graphs("overlap_collectives", _schedule)
-
-
-def _ancestors(nodes: Iterable[fx.Node], among: Callable[[fx.Node], bool]) -> list[fx.Node]:
-    """`nodes` and all that they are computed from, as far as it is `among` those asked for, in the graph's order."""
-    found, todo = set(), list(nodes)
-    while todo:
-        if (node := todo.pop()) not in found and among(node):
-            found.add(node)
-            todo += node.all_input_nodes
-    return sorted(found)
 
 
 def _prefetch(loop: Any) -> str | None:
@@ -48,12 +38,12 @@ def _prefetch(loop: Any) -> str | None:
     given = dict(zip(inputs(body)[len(carry) :], columns, strict=False))
 
     def is_ahead(node: fx.Node) -> bool:
-        steps = _ancestors(node.all_input_nodes, lambda _: True)
+        steps = ancestors(node.all_input_nodes, lambda _: True)
         return getattr(node.target, "transient", False) and all(x in given or x.target is aten.to.dtype for x in steps)
 
     if not (gathers := [node for node in body.nodes if is_ahead(node)]):
         return None
-    ahead, read = extract(_ancestors(gathers, lambda node: node not in given), gathers)
+    ahead, read = extract(ancestors(gathers, lambda node: node not in given), gathers)
     for node in ahead.nodes:
         node.target = Start(node.target) if isinstance(node.target, Collective) else node.target
     items: list[Any] = [results(gather).get(i) for gather in gathers for i in range(len(gather.args[0]))]
@@ -115,10 +105,10 @@ def _order(nodes: list[fx.Node]) -> list[Any]:
                 blocked.add(node)
         startable = [node for node in ready if isinstance(node.target, Collective)]
         if startable and len(flying) < IN_FLIGHT:
-            take(_ancestors(startable[:1], todo.__contains__))
+            take(ancestors(startable[:1], todo.__contains__))
             flying.append(startable[0])
         elif flying:
-            take(_ancestors([node for node in ready if _is_heavy(node)], todo.__contains__))
+            take(ancestors([node for node in ready if _is_heavy(node)], todo.__contains__))
             order.append((flying.popleft(),))
         else:
             take(list(todo))

@@ -12,17 +12,19 @@ from torch import Tensor, fx
 from plait import ops
 from plait.fx.graph import results
 from plait.ops import fused, partial
+from plait.passes.experts import is_routed, route
 from plait.passes.labels import Rule, rule_of
-from plait.passes.placement import Placer, ordered, refusal, splits, whole
+from plait.passes.placement import TOKENS, Placer, ordered, refusal, splits, whole
 from plait.sharding import Split
 from plait.sharding.splits import Splits, local_shape, on_dim
 from plait.torch_private import arguments
 
 aten = torch.ops.aten
-TOKENS = Split(("cp",), 0, dealt=True)
 
 
 def partition(placer: Placer, node: fx.Node) -> fx.Node:
+    if is_routed(node):
+        return route(placer, node)
     if node.target in SPECIAL:
         return SPECIAL[node.target](placer, node, *arguments(node))
     if (rule := rule_of(node)) is None:

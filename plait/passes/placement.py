@@ -20,6 +20,7 @@ from plait.sharding.splits import Splits, local_shape
 from plait.torch_private import evaluate, expression
 
 aten = torch.ops.aten
+TOKENS = Split(("cp",), 0, dealt=True)
 
 
 def whole(node: fx.Node) -> Any:

@@ -1,8 +1,11 @@
 """Lays groups out as micro-batches in which a prompt stands once, followed by all its completions."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,7 +57,8 @@ def pack(
     keep_all: bool = False,
     device: torch.device | str | None = None,
     mesh: Mesh = Mesh(),
-) -> Microbatches[Batch]:
+    overlap: bool | None = False,
+) -> Microbatches[Any]:
     """Pack groups into micro-batches of at most `token_budget` tokens.
 
     A group whose advantages are all 0 gives no policy gradient, and is left out unless `keep_all` (which a KL
@@ -62,24 +66,34 @@ def pack(
     only to hold one completion, or as many completion tokens as prompt tokens.
 
     On a `mesh`, every rank packs the same groups. The budget is for one rank of `cp`, and the micro-batches come in
-    rounds of about equal ones, one for each rank of `dp`.
+    rounds of about equal ones, one for each rank of `dp × ep`. Where `mesh.overlaps(overlap)`, each is a pair
+    of `Batch`es of half the budget, which `Objective` takes as it takes one.
     """
     if [len(group.completions) for group in groups] != [len(row) for row in advantages]:
         raise PlaitError("pack needs one advantage for each completion of each group.")
     if not all(group.prompt and 0 < len(c.ids) == len(c.logprobs) for group in groups for c in group.completions):
         raise PlaitError("A prompt or a completion is empty, or lacks a log-probability for each of its tokens.")
     device = torch.device(device or default_device())
-    budget, ranks = (token_budget or TOKEN_BUDGET[device.type]) * mesh.cp, mesh.group(*DATA).size
+    halves = 2 if mesh.overlaps(overlap) else 1
+    budget = -(-(token_budget or TOKEN_BUDGET[device.type]) * mesh.cp // halves)
+    ranks = mesh.group(*DATA).size * halves
     kept = [(group, row) for group, row in zip(groups, advantages, strict=True) if keep_all or any(row)]
     share = -(-sum(len(g.prompt) * ranks + sum(len(c.ids) for c in g.completions) for g, _ in kept) // ranks)
     pieces = [piece for group, row in kept for piece in _split(group, row, min(budget, share))]
     lengths = [len(completion.ids) for group in groups for completion in group.completions]
+    shape = _route_shape(groups)
 
     def build(pieces: list[_Piece]) -> Batch:
-        return tree.map(lambda leaf: leaf.to(device), _batch(pieces, sum(lengths), len(lengths)))
+        batch = _batch(pieces, sum(lengths), len(lengths))
+        if shape:
+            batch = replace(batch, routes=_routes(pieces, (len(batch.tokens), *shape)))
+        return tree.map(lambda leaf: leaf.to(device), batch)
 
-    batches = [build(pieces) for pieces in _balance(pieces, budget, ranks)]
-    return Microbatches(batches, like=None if batches else build([]))
+    bins = _balance(pieces, budget, ranks)
+    if halves == 1:
+        return Microbatches(map(build, bins), like=None if bins else build([]))
+    pairs = [(build(first), build(second)) for first, second in _pairs(bins, ranks // 2)]
+    return Microbatches(pairs, like=None if bins else (build([]), build([])))
 
 
 def _split(group: Group, advantages: Sequence[float], budget: int) -> Iterator[_Piece]:
@@ -107,6 +121,13 @@ def _balance(pieces: list[_Piece], budget: int, ranks: int) -> list[list[_Piece]
         bins[i].append(piece)
         loads[i] += piece.size
     return [each for each in bins if each]
+
+
+def _pairs(bins: list[list[_Piece]], ranks: int) -> Iterator[tuple[list[_Piece], list[_Piece]]]:
+    """The larger half comes first, and every rank gets a first half before any gets a second."""
+    bins = sorted(bins, key=lambda pieces: -sum(piece.size for piece in pieces))
+    count = -(-len(bins) // (2 * ranks)) * ranks
+    return itertools.zip_longest(bins[:count], bins[count:], fillvalue=[])
 
 
 def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> Batch:
@@ -154,3 +175,27 @@ def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> B
         total_tokens=torch.tensor(total_tokens),
         total_completions=torch.tensor(total_completions),
     )
+
+
+def _route_shape(groups: Sequence[Group]) -> tuple[int, ...] | None:
+    """(sparse layers, top), if any completion names its experts."""
+    known = [
+        (len(g.prompt) + len(c.ids) - 1, c.routes.shape) for g in groups for c in g.completions if c.routes is not None
+    ]
+    if any(len(shape) != 3 or shape != (tokens, *known[0][1][1:]) for tokens, shape in known):
+        raise PlaitError(
+            "A completion's routes need a row [layers, top] for its prompt's tokens and its own but the last."
+        )
+    return known[0][1][1:] if known else None
+
+
+def _routes(pieces: list[_Piece], shape: tuple[int, ...]) -> Tensor:
+    """In the order of `_batch`'s tokens. A prompt stands once, so it takes the experts of its first completion."""
+    routes, end = np.full(shape, -1, np.int16), 0
+    for group, members in pieces:
+        for i, (completion, _) in enumerate(members):
+            skipped = len(group.prompt) if i else 0
+            start, end = end, end + len(group.prompt) + len(completion.ids) - 1 - skipped
+            if completion.routes is not None:
+                routes[start:end] = completion.routes[skipped:]
+    return torch.from_numpy(routes)

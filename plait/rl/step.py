@@ -1,7 +1,7 @@
 """The GRPO update: a pure function from a state and a batch to a state and metrics."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from plait import optim
 from plait.fx import Microbatches, value_and_grad
 from plait.models import Model, Params
+from plait.rl import routing
 from plait.rl.losses import grpo_loss, kl_estimate
 from plait.rl.packing import Batch
 from plait.rl.state import State
@@ -27,10 +28,16 @@ class Objective:
     importance_cap: float = 3.0
 
     def __call__(
-        self, params: Params[Tensor], batch: Batch, reference: Params[Tensor] | None = None
+        self, params: Params[Tensor], batch: Batch | tuple[Batch, Batch], reference: Params[Tensor] | None = None
     ) -> tuple[Tensor, Metrics]:
-        anchor = self.model.logprobs(reference, batch) if self.beta and reference is not None else None
-        logprobs, entropy = self.model.score(params, batch)
+        if isinstance(batch, tuple):
+            (first, metrics), (second, more) = (self(params, half, reference) for half in batch)
+            return first + second, self.merge(metrics, more)
+        model, anchor = self.model, None
+        if self.beta and reference is not None:
+            anchor = model.logprobs(reference, replace(batch, routes=None))  # it has routers of its own
+        hidden, _, chosen = model.forward(params, batch.tokens, batch.layout, routes=batch.routes)
+        logprobs, entropy = model.read(params, hidden, batch)
         loss = grpo_loss(
             logprobs,
             batch,
@@ -50,7 +57,7 @@ class Objective:
         }
         if anchor is not None:
             metrics["kl"] = kl_estimate(logprobs, anchor, batch).sum() / batch.total_tokens
-        return loss, metrics
+        return loss, metrics | (routing.count(chosen, batch, model.config.experts) if chosen else {})
 
     @staticmethod
     def merge(a: Metrics, b: Metrics) -> Metrics:
@@ -68,7 +75,7 @@ def grpo_step(objective: Objective, optimizer: optim.Optimizer) -> Callable[...,
         state: State, batch: Microbatches[Batch], reference: Params[Tensor] | None = None
     ) -> tuple[State, Metrics]:
         (loss, metrics), grads = gradient(state.params, batch, reference)
-        metrics = {"loss": loss, "grad_norm": optim.global_norm(grads), **metrics}
+        metrics = {"loss": loss, "grad_norm": optim.global_norm(grads), **routing.summarize(metrics)}
         return state.apply(optimizer, grads), metrics
 
     return update

@@ -49,7 +49,10 @@ def engine(
     if connectors and name != "vllm":
         raise PlaitError("KV tiers are vLLM's: add --engine vllm, or give them to `plait serve`.")
     if name == "vllm" and mesh.size > mesh.dp and (connectors or not exact):
-        raise PlaitError("KV tiers and vLLM's stock model need a whole model on each rank. Add --rollout-tp 1.")
+        raise PlaitError(
+            "KV tiers and vLLM's stock model need a whole model on each rank. Add --rollout-tp 1"
+            + (" --rollout-ep 1." if mesh.ep > 1 else ".")
+        )
     check_mesh(model.config, mesh)
     mesh.connect()
     if "://" in name:

@@ -1,7 +1,7 @@
 """One pass of a sampler through the model: its input as tensors, and the pure function that takes it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,12 +33,35 @@ class Tick(tree.Ragged):
     uniform: Tensor  # [rows] float64, as `ops.sample` takes it
 
 
-def decode(model: Model, params: Params[Tensor], cache: list[Cache], tick: Tick) -> tuple[list[Cache], Tensor, Tensor]:
-    """The new cache, the tokens drawn [rows], and their log-probabilities [rows, 1]."""
-    hidden, cache = model.hidden(params, tick.tokens, tick.layout, cache)
+def decode(
+    model: Model, params: Params[Tensor], cache: list[Cache], tick: Tick | tuple[Tick, Tick], record: bool = False
+) -> tuple[Any, ...]:
+    """The new cache, the tokens drawn [rows], their log-probabilities [rows, 1], and with `record` the tokens' routes.
+
+    For two `halves`, the new cache and then a tuple of the rest for each.
+    """
+    if isinstance(tick, tuple):
+        first = decode(model, params, cache, tick[0], record)
+        second = decode(model, params, first[0], tick[1], record)
+        return second[0], first[1:], second[1:]
+    hidden, cache, chosen = model.forward(params, tick.tokens, tick.layout, cache)
     logprobs = model.distribution(params, hidden, tick.rows, tick.temperature)
     tokens = ops.sample(logprobs, tick.uniform)
-    return cache, tokens, logprobs.gather(-1, tokens[:, None])
+    routes = [torch.stack(chosen, 1).short()] if record else []
+    return cache, tokens, logprobs.gather(-1, tokens[:, None]), *routes
+
+
+def halves(work: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
+    """Two tokens or more, cut in the middle. The second half may read the keys of the first."""
+    room, first, second = sum(len(segment.tokens) for segment in work) // 2, [], []
+    for segment in work:
+        head, tail = segment.tokens[:room], segment.tokens[room:]
+        if head:
+            first.append(segment._replace(tokens=head, draw=None if tail else segment.draw))
+        if tail:
+            second.append(segment._replace(tokens=tail, offset=segment.offset + len(head)))
+        room -= len(head)
+    return first, second
 
 
 def make_tick(work: Sequence[Segment], bucket: Callable[[int], int] = lambda size: size) -> Tick:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +37,8 @@ class Embedded(Engine):
         pages = 2 + -(-self._cache_tokens // PAGE_SIZE)  # the spare one, and a copy of that on which a prompt ends
         shape = pages, PAGE_SIZE, own_kv_heads(model, self.mesh), model.config.head_size
         empty = partial(torch.empty, shape, dtype=model.dtype, device=device)
-        runner = Runner(model, self.decode, params, [Cache(empty(), empty()) for _ in params.layers], self.mesh)
+        cache, record = [Cache(empty(), empty()) for _ in params.layers], bool(model.config.sparse) and not self.exact
+        runner = Runner(model, self.decode, params, cache, self.mesh, limits.overlap, record)
         self._loaded = Scheduler(pages, limits.max_running, limits.prefill_tokens), runner
         self.version += 1
 
@@ -47,7 +49,10 @@ class Embedded(Engine):
     def poll(self) -> dict[Hashable, Completion]:
         scheduler, runner = loaded(self._loaded)
         work = scheduler.next()
-        drawn = runner(work.segments, work.copies) if work.segments else []
+        drawn, routes = runner(work.segments, work.copies) if work.segments else ([], [])
+        records = [run.routes for run in work.decoding] + [prefix.routes for prefix in work.filling]
+        for record, chunk in zip(records, routes, strict=False):
+            record.append(chunk)
         finished: dict[Hashable, Completion] = {}
         for run, (token, logprob) in zip(work.decoding, drawn, strict=True):
             run.ids.append(token)
@@ -55,8 +60,9 @@ class Embedded(Engine):
             stopped = token in self.model.stop_tokens and not run.request.sampling.ignore_eos
             if stopped or len(run.ids) == run.request.sampling.max_new_tokens:
                 scheduler.finish(run)
+                taken = np.concatenate(run.prefix.routes + run.routes) if routes else None
                 finished[run.request.id] = Completion(
-                    run.ids, run.logprobs, "stop" if stopped else "length", self.version
+                    run.ids, run.logprobs, "stop" if stopped else "length", self.version, taken
                 )
         return finished
 

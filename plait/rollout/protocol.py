@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -55,9 +55,10 @@ class Limits:
     cache_tokens: int | None = None  # by default, a share of the device's memory
     max_running: int = 256  # sequences at a time
     prefill_tokens: int = 2048  # prompt tokens in one pass
+    overlap: bool | None = None  # of two halves of a prefill, as `Mesh.overlaps` takes it
 
     def __post_init__(self) -> None:
-        if any(limit is not None and limit < 1 for limit in astuple(self)):
+        if any(limit is not None and limit < 1 for limit in (self.cache_tokens, self.max_running, self.prefill_tokens)):
             raise PlaitError("cache_tokens, max_running and prefill_tokens must be at least 1.")
 
 
@@ -86,6 +87,8 @@ class Completion:
     logprobs: list[float]
     finish_reason: Literal["stop", "length"]
     version: int  # of the weights that sampled it
+    # From an engine that is not exact: the experts [tokens, sparse layers, top] of the prompt and all ids but the last.
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

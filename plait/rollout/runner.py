@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,9 +13,10 @@ from plait.errors import PlaitError
 from plait.fx import Jitted
 from plait.models import Model, Params, check_params
 from plait.ops import Cache
-from plait.rollout.decode import PAGE_SIZE, Segment, Tick, decode, make_tick
+from plait.rollout.decode import PAGE_SIZE, Segment, decode, halves, make_tick
 from plait.rollout.graphs import Graphs, bucket
 from plait.sharding import Layout, Mesh, Sharded, layout, mesh_of
+from plait.sharding.splits import EXPERT, REPLICA
 
 CPU_CACHE_BYTES = 4 << 30  # only the pages in use take up memory
 GPU_CACHE_SHARE = 0.6  # of the memory that is free at the first load
@@ -23,34 +26,59 @@ def compile_decode(model: Model, jit: Callable[..., Jitted]) -> Jitted:
     return jit(partial(decode, model), donate="cache", atomic=False)
 
 
+class Outcome(NamedTuple):
+    drawn: list[tuple[int, float]]  # a token and its log-probability, for each draw
+    routes: list[np.ndarray]  # [tokens, sparse layers, top] for each segment, if they are recorded
+
+
 class Runner:
     """It reads `params` where they lie if they have the model's dtype, so they must not change while it lives."""
 
     @torch.inference_mode()
-    def __init__(self, model: Model, compiled: Jitted, params: Params[Tensor], cache: list[Cache], mesh: Mesh) -> None:
+    def __init__(
+        self,
+        model: Model,
+        compiled: Jitted,
+        params: Params[Tensor],
+        cache: list[Cache],
+        mesh: Mesh,
+        overlap: bool | None = None,
+        record: bool = False,
+    ) -> None:
         weights, device = tree.map(kernels.constant, model.cast(params)), params.embedding.device
         spread = _cache_layout(model, mesh, len(cache[0].keys))
         whole = tree.map(lambda pages: Sharded(pages, spread), cache) if mesh.size > mesh.dp else cache
 
-        def run(tick: Tick) -> tuple[Tensor, Tensor]:  # holds no reference to self, so dropping self frees all
-            return compiled(weights, whole, tree.map(lambda leaf: leaf.to(device), tick))[1:]
+        def run(tick: Any) -> tuple[Any, ...]:  # holds no reference to self, so dropping self frees all
+            return compiled(weights, whole, tree.map(lambda leaf: leaf.to(device), tick), record)[1:]
 
-        self.cache, self._run = cache, run
-        self._graphs = Graphs(run, device) if device.type == "cuda" else None
+        dispatches = bool(model.config.sparse) and mesh.group(*EXPERT).size > 1  # for which the host has to wait
+        self.cache, self._run, self._overlap = cache, run, dispatches and mesh.overlaps(overlap)
+        self._graphs = Graphs(run, device) if device.type == "cuda" and not dispatches else None
 
     @torch.inference_mode()
-    def __call__(self, work: Sequence[Segment], copies: Sequence[tuple[int, int]] = ()) -> list[tuple[int, float]]:
-        """Copy pages (from, to), then compute `work`. Gives a token and its log-probability for each draw."""
+    def __call__(self, work: Sequence[Segment], copies: Sequence[tuple[int, int]] = ()) -> Outcome:
+        """Copy pages (from, to), then compute `work`."""
         if copies:
             sources, destinations = torch.tensor(copies, device=self.cache[0].keys.device).T
             for pages in tree.tensors(self.cache):
                 pages[destinations] = pages[sources]
-        if self._graphs and all(segment.draw and len(segment.tokens) == 1 for segment in work):
-            tokens, logprobs = self._graphs(make_tick(work, bucket))
+        lengths = [len(segment.tokens) for segment in work]
+        parts: Sequence[Sequence[Segment]] = [work]
+        if self._overlap and max(lengths) > 1:
+            parts = halves(work)
+            results = self._run(tuple(map(make_tick, parts)))
+        elif self._graphs and max(lengths) == 1 and all(segment.draw for segment in work):
+            results = (self._graphs(make_tick(work, bucket)),)
         else:
-            tokens, logprobs = self._run(make_tick(work))
-        draws = sum(segment.draw is not None for segment in work)
-        return list(zip(tokens[:draws].tolist(), logprobs[:draws, 0].tolist(), strict=True))
+            results = (self._run(make_tick(work)),)
+
+        drawn, routes = list[tuple[int, float]](), list[Tensor]()
+        for part, (tokens, logprobs, *chosen) in zip(parts, results, strict=True):
+            draws = sum(segment.draw is not None for segment in part)
+            drawn += zip(tokens[:draws].tolist(), logprobs[:draws, 0].tolist(), strict=True)
+            routes += [x[: sum(len(segment.tokens) for segment in part)] for x in chosen]
+        return Outcome(drawn, [x.numpy() for x in torch.cat(routes).cpu().split(lengths)] if routes else [])
 
 
 def check_weights(model: Model, params: Params[Tensor], mesh: Mesh) -> None:
@@ -80,6 +108,6 @@ def default_cache_tokens(model: Model, device: torch.device, max_running: int, m
     if device.type == "cuda":
         torch.cuda.empty_cache()
         budget = GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
-    tokens = min(mesh.group("cp", "tp").exchange(int(budget / bytes_per_token(model, mesh))))
+    tokens = min(mesh.group(*REPLICA).exchange(int(budget / bytes_per_token(model, mesh))))
     coarse = max(tokens.bit_length() - 3, 0)  # the size is compiled in, so it should not follow every change in memory
     return min(tokens >> coarse << coarse, max_running * (model.config.context + 2 * PAGE_SIZE))

@@ -9,6 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from plait.errors import PlaitError
 from plait.rollout.decode import PAGE_SIZE, SPARE_PAGE, Segment
 from plait.rollout.protocol import Request
@@ -19,6 +21,7 @@ class Prefix:
     tokens: tuple[int, ...]
     pages: list[int]
     filled: int = 0
+    routes: list[np.ndarray] = field(default_factory=list)  # chunk by chunk, if they are recorded
 
 
 @dataclass(eq=False)
@@ -29,14 +32,16 @@ class Running:
     draws: list[tuple[float, float]]
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    routes: list[np.ndarray] = field(default_factory=list)
 
 
 class Work(NamedTuple):
-    """One pass through the model. The first segments are `decoding`'s, a token each; the rest are prefill."""
+    """One pass through the model. The first segments are `decoding`'s, a token each; the rest are `filling`'s."""
 
     copies: list[tuple[int, int]]  # pages to copy first, as (from, to)
     segments: list[Segment]
     decoding: list[Running]
+    filling: list[Prefix]
 
 
 class Scheduler:
@@ -57,7 +62,7 @@ class Scheduler:
 
     def next(self) -> Work:
         self._admit()
-        work = Work([], [], [run for run in self.running if run.prefix.filled == len(run.prefix.tokens)])
+        work = Work([], [], [run for run in self.running if run.prefix.filled == len(run.prefix.tokens)], [])
         for run in work.decoding:
             whole, rest = divmod(run.prefix.filled, PAGE_SIZE)
             if rest and not run.ids:  # the page on which the prefix ends is continued by each request in its own way
@@ -70,6 +75,7 @@ class Scheduler:
         for prefix in self.prefixes.values():
             if chunk := prefix.tokens[prefix.filled : prefix.filled + budget]:
                 work.segments.append(Segment(chunk, prefix.filled, prefix.pages))
+                work.filling.append(prefix)
                 prefix.filled += len(chunk)
                 budget -= len(chunk)
         return work

@@ -1,4 +1,4 @@
-"""An engine on a mesh: replicas sample side by side, each on its own `cp × tp` ranks, and all learn all results."""
+"""An engine on a mesh: replicas sample side by side, each on its own ranks, and all learn all results."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -9,6 +9,7 @@ from plait import sharding
 from plait.models import Model, Params, check_params
 from plait.rollout.protocol import Completion, Engine, Request, loaded
 from plait.sharding import Mesh
+from plait.sharding.splits import REPLICA
 
 
 class Spread(Engine):
@@ -48,7 +49,7 @@ class Spread(Engine):
             for _ in range(self.polls):
                 if self.replica < self.replicas and len(done) < len(running[self.replica]):
                     done |= self.own.poll()
-            return done if self.mesh.group("cp", "tp").index == 0 else {}
+            return done if self.mesh.group(*REPLICA).index == 0 else {}
 
         finished = {name: each for done in self.mesh.everyone.together(work) for name, each in done.items()}
         self._running = [{name: size for name, size in each.items() if name not in finished} for each in running]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -53,12 +54,13 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Mesh:
-    """`dp × cp × tp` ranks. The last axis varies fastest, so that the busiest groups lie within a machine.
+    """`dp × ep × cp × tp` ranks. The last axis varies fastest, so that the busiest groups lie within a machine.
 
     It is only a description: programs can be lowered for it anywhere. Running one takes that many processes.
     """
 
     dp: int = 1
+    ep: int = 1
     cp: int = 1
     tp: int = 1
 
@@ -90,6 +92,15 @@ class Mesh:
     @property
     def everyone(self) -> Group:
         return self.group(*self.sizes)
+
+    def overlaps(self, asked: bool | None = None) -> bool:
+        """Whether batches go through the experts in two halves, of which one computes while the other travels.
+
+        Halves make smaller matmuls, so unless it is `asked` for, that is done only where rows leave their machine.
+        """
+        if asked is not None or self.ep == 1:
+            return bool(asked) and self.ep * self.tp > 1
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self.size)) < self.size // self.dp
 
     def connect(self) -> None:
         """Join the other processes that torchrun has started, and take this rank's GPU. Later calls do nothing."""

@@ -25,10 +25,12 @@ class Axis(NamedTuple):
     unit: int = 1
 
 
-MESH_AXES = {"heads": ("tp",), "kv_heads": ("tp",), "mlp": ("tp",), "vocabulary": ("tp",)}
+EXPERT = ("ep", "tp")  # ranks that each hold some whole experts
+MESH_AXES = {"experts": EXPERT, "heads": ("tp",), "kv_heads": ("tp",), "mlp": ("tp",), "vocabulary": ("tp",)}
 COPIED = ("kv_heads",)  # with fewer of these than ranks, neighbours hold the same one
-STORAGE = ("dp", "cp")  # ranks that compute with the same weights store them together
-DATA = ("dp",)  # ranks that take different micro-batches
+STORAGE = ("dp", "ep", "cp")  # ranks that compute with the same weights store them together
+DATA = ("dp", "ep")  # ranks that take different micro-batches
+REPLICA = ("ep", "cp", "tp")  # ranks that sample the same tokens together
 
 
 @dataclass(frozen=True)

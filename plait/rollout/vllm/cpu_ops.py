@@ -134,3 +134,18 @@ def cpu_attention_with_kv_cache(
                 q[tokens].transpose(1, 2), k, v, visible, scale=scale, enable_gqa=True
             )
             out[tokens] = mixed.transpose(1, 2)
+
+
+@_op
+def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
+    out.copy_(weight)
+
+
+@_op
+def cpu_fused_moe(out: Tensor, x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any) -> None:
+    weights, chosen = rest[2:4]
+    out.zero_()
+    for expert in chosen.unique().tolist():
+        tokens, slots = (chosen == expert).nonzero().T
+        gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, -1)
+        out[tokens] += F.linear(F.silu(gate) * up, down[expert]) * weights[tokens, slots, None]

@@ -113,7 +113,7 @@ class Vllm(Engine):
                 continue
             ids = list(result.token_ids)
             logprobs = [each[token].logprob for token, each in zip(ids, result.logprobs, strict=True)]
-            completion = Completion(ids, logprobs, result.finish_reason, self.version)
+            completion = Completion(ids, logprobs, result.finish_reason, self.version, result.routed_experts)
             finished.append((request, completion, output.kv_transfer_params))
         if self.passes == passes:
             time.sleep(0.001)  # all are waiting for a transfer, which other threads carry out
@@ -170,7 +170,7 @@ class Vllm(Engine):
         return {}
 
     def give_weights(self, params: Params[Tensor]) -> None:
-        self.worker.load(self.model, self.decode, params, self.mesh)
+        self.worker.load(self.model, self.decode, params, self.mesh, self.limits.overlap)
 
     def give_back_memory(self) -> None:
         self.worker.release()

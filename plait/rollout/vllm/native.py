@@ -7,6 +7,7 @@ from torch import Tensor
 
 from plait import models
 from plait.errors import PlaitError
+from plait.models.stacking import unstack
 from plait.rollout.protocol import Request
 from plait.rollout.vllm.engine import Vllm
 
@@ -18,8 +19,10 @@ class NativeVllm(Vllm):
     exact = False
 
     def engine_options(self) -> dict[str, Any]:
-        options = {"load_format": "dummy"}  # the weights come from the trainer
+        options: dict[str, Any] = {"load_format": "dummy"}  # the weights come from the trainer
         if self.device.type != "cpu":
+            if self.model.config.sparse:
+                options["aux_output_config"] = {"enable_return_routed_experts": True, "compact_layers": True}
             # vLLM refuses to start with less than this share of the GPU free. Its cache has a size of its own.
             return options | {"enable_sleep_mode": not self.connectors, "gpu_memory_utilization": 0.01}
         if self.model.config.head_size not in CPU_HEAD_SIZES:
@@ -28,6 +31,8 @@ class NativeVllm(Vllm):
             )
         import plait.rollout.vllm.cpu_ops  # noqa: F401 (it defines the ops)
 
+        if self.model.config.sparse:
+            options["worker_cls"] = "plait.rollout.vllm.cpu_experts.Worker"
         return options | {
             "compilation_config": {"custom_ops": ["none"]},
             "enforce_eager": True,
@@ -42,7 +47,11 @@ class NativeVllm(Vllm):
     def give_weights(self, params: models.Params[Tensor]) -> None:
         if self.llm.is_sleeping():
             self.llm.wake_up()
-        named = ((spec.name, leaf.to(self.model.dtype)) for spec, leaf in models.paired(self.model.config, params))
+        named = (
+            (name, x.to(self.model.dtype))
+            for each in models.paired(self.model.config, params)
+            for name, x in unstack(*each)
+        )
         self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": named})
 
     def give_back_memory(self) -> None:

@@ -73,10 +73,12 @@ class Tiers(Connector):
 
 def recomputing_speed(model: Model, params: Params[Tensor]) -> float:
     """Bytes of cache per second, at best: prefill cannot be faster than its matmuls."""
-    weight = params.layers[0].gate.weight.to(model.dtype)
+    weight = (params.layers[0].gate or params.layers[0].q).weight.to(model.dtype)
     x = weight.new_ones(512, weight.shape[1])
     per_weight = _seconds(lambda: F.linear(x, weight)) / (len(x) * weight.numel())
-    return bytes_per_token(model) / (per_weight * sum(map(Tensor.numel, tree.tensors(params.layers))))
+    config = model.config
+    unused = len(config.sparse) * (config.experts - config.top) * 3 * config.width * config.expert_mlp
+    return bytes_per_token(model) / (per_weight * (sum(map(Tensor.numel, tree.tensors(params.layers))) - unused))
 
 
 def _host_speed(device: torch.device) -> float:

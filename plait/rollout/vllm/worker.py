@@ -75,9 +75,9 @@ class Worker(WorkerBase):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         return CompilationTimes(0.0, 0.0)
 
-    def load(self, model: Model, compiled: Jitted, params: Params[Tensor], mesh: Mesh) -> None:
+    def load(self, model: Model, compiled: Jitted, params: Params[Tensor], mesh: Mesh, overlap: bool | None) -> None:
         cache: list[Cache] = self.model.cache(self.lent or self._allocate())
-        self.runner = Runner(model, compiled, params, cache, mesh)
+        self.runner = Runner(model, compiled, params, cache, mesh, overlap)
 
     def release(self) -> None:
         self.runner = None
@@ -89,7 +89,7 @@ class Worker(WorkerBase):
         ids = list(step.num_scheduled_tokens)
         work = [self._segment(self.sequences[name], step.num_scheduled_tokens[name]) for name in ids]
         self.connector.pre_forward(step)
-        drawn = iter(loaded(self.runner)(work))
+        drawn = iter(loaded(self.runner)(work).drawn)
         self.connector.finish_forward()
 
         results = [next(drawn) if segment.draw else (0, 0.0) for segment in work]

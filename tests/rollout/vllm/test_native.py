@@ -6,7 +6,7 @@ from contextlib import closing
 
 import torch
 
-from plait import rollout
+from plait import models, rl, rollout
 from tests import grpo, tiny
 from tests.rollout.vllm.sampling import PROMPTS, drawn, trained
 from tests.rollout.vllm.test_servers import Serving, remote
@@ -38,3 +38,14 @@ def test_a_native_run_measures_its_gap_at_every_step_and_learns(wide, tmp_path):
     lines = task.read_rows(tmp_path / "out/metrics.jsonl")
     assert all(line["logprob_mismatch"] > 0 and 0 < line["logprob_gap"] < ROUNDING for line in lines)
     assert lines[-1]["reward"] > lines[0]["reward"] + 0.15
+
+
+def test_the_stock_mixture_of_experts_names_the_experts_that_it_used(checkpoint):
+    model, params = models.load(checkpoint("moe-wide"))
+    options = "--numerics", "native", "--cache-tokens", 256
+    with closing(Serving(model, *options)) as server, remote(model, server, numerics="native") as engine:
+        groups = engine.sample(params := trained(params), PROMPTS[:2], n=3, sampling=rollout.Sampling(30, 0.6))
+    (batch,) = rl.pack(groups, rl.advantages(grpo.rewards(groups)))
+    _, metrics = rl.Objective(model)(params, batch)
+    assert metrics["routing_compared"] == 2 * len(batch.tokens) and metrics["logprob_gap"] < ROUNDING
+    assert metrics["routing_mismatch"] <= ROUNDING * metrics["routing_compared"]
