@@ -8,6 +8,7 @@ from plait import fx
 from plait.passes.attention import fuse_rope_attention
 from plait.passes.canonical import canonicalize
 from plait.passes.exactness import check_exactness, doubts
+from plait.passes.halves import pair_halves
 from plait.passes.head import fuse_head
 from plait.passes.maps import fuse_maps
 from plait.passes.matching import Miss, emit, match, rule, substitute
@@ -34,6 +35,7 @@ __all__ = [
     "match",
     "merge_collectives",
     "overlap_collectives",
+    "pair_halves",
     "recognize",
     "recompute",
     "rule",
@@ -52,7 +54,7 @@ def default(strict: bool = False, exact: bool = True, activation_bytes: int | No
     `activation_bytes` is `recompute`'s budget, by default a share of the device's memory.
     """
     fusions = canonicalize, recognize, fuse_rope_attention, fuse_head, fuse_maps
-    mesh = scatter_norms, shard, merge_collectives, overlap_collectives
+    mesh = pair_halves, scatter_norms, shard, merge_collectives, overlap_collectives
     vendor = () if exact else (use_vendor_kernels,)
     selection = partial(select_kernels, strict=strict, exact=exact)
     return *fusions, *mesh, partial(recompute, budget=activation_bytes), *vendor, selection
