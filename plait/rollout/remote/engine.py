@@ -148,7 +148,7 @@ class Remote(Engine):
                     handoff = prefiller and self._post(prefiller, "/prefill", checksum=checksum, prompt=prompt)
                 results = self._post(server, "/generate", checksum=checksum, prompt=prompt, handoff=handoff, **body)
         # The server has sampled with the weights of `checksum`, or refused. Their version is the client's to name.
-        completions = (Completion(**result | {"version": version}) for result in results)
+        completions = (wire.decode(result | {"version": version}, self.model) for result in results)
         return dict(zip((request.id for request in group), completions, strict=True))
 
     @contextmanager

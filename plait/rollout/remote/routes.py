@@ -100,7 +100,7 @@ def app(service: Service, role: str, hosts: set[str], token: str) -> FastAPI:
                 require("decode")
                 await sample(body, ONE_TOKEN, [0], kv_transfer_params=body.handoff)
             results = await asyncio.gather(*(sample(body, body.sampling, seed) for seed in body.seeds))
-            return [dataclasses.asdict(completion) for completion, _ in results]
+            return [wire.encode(completion) for completion, _ in results]
 
         return answer(work)
 

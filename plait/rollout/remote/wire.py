@@ -4,12 +4,16 @@ The answer to a POST is a stream of lines: an empty one for each second in which
 one with `result` or `error`.
 """
 
+import base64
 import dataclasses
 import os
 from typing import Any
 
+import numpy as np
+
 from plait.errors import PlaitError
 from plait.models import Model
+from plait.rollout.protocol import Completion
 
 PROTOCOL = 1
 TOKEN_VARIABLE = "PLAIT_TOKEN"
@@ -29,6 +33,20 @@ def identity(model: Model) -> dict[str, Any]:
     return dataclasses.asdict(config) | {
         "frequencies": [f"{frequency:.4g}" for frequency in config.frequencies],  # `pow` differs between CPUs
         "biased": sorted(config.biased),
+        "sparse": list(config.sparse),
         "dtype": str(model.dtype),
         "stop_tokens": sorted(model.stop_tokens),
     }
+
+
+def encode(completion: Completion) -> dict[str, Any]:
+    routes = completion.routes
+    return vars(completion) | {
+        "routes": None if routes is None else base64.b64encode(routes.astype("<i2").tobytes()).decode()
+    }
+
+
+def decode(fields: dict[str, Any], model: Model) -> Completion:
+    text, shape = fields.get("routes"), (-1, len(model.config.sparse), model.config.top)
+    routes = np.frombuffer(base64.b64decode(text), "<i2").reshape(shape) if text else None
+    return dataclasses.replace(Completion(**fields), routes=routes)
