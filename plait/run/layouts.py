@@ -1,5 +1,7 @@
 """From settings to the meshes of the trainer and the sampler, and whether they fit the model and the devices."""
 
+from dataclasses import replace
+
 import torch
 
 from plait import models, tree
@@ -12,17 +14,18 @@ from plait.target import Target, default_device
 
 def meshes(settings: EvalSettings) -> tuple[Mesh, Mesh]:
     """The trainer's mesh, and the sampler's on the same ranks."""
-    started, replica = launched()[1], Mesh(cp=settings.cp, tp=settings.tp)
-    mesh = Mesh(dp=settings.dp or max(started // replica.size, 1), cp=settings.cp, tp=settings.tp)
+    started, replica = launched()[1], Mesh(ep=settings.ep, cp=settings.cp, tp=settings.tp)
+    mesh = replace(replica, dp=settings.dp or max(started // replica.size, 1))
     if started > 1 and mesh.size != started:
         raise PlaitError(
             f"torchrun has started {started} ranks, and {mesh} takes {mesh.size}. "
-            f"Choose --tp and --cp so that their product divides {started}, and leave --dp out."
+            f"Choose --tp, --cp and --ep so that their product divides {started}, and leave --dp out."
         )
-    sampler = Mesh(cp=settings.rollout_cp, tp=settings.rollout_tp or settings.tp)
+    sampler = Mesh(ep=settings.rollout_ep or settings.ep, cp=settings.rollout_cp, tp=settings.rollout_tp or settings.tp)
     if mesh.size % sampler.size:
-        raise PlaitError(f"--rollout-tp times --rollout-cp must divide the {mesh.size} ranks, and is {sampler.size}.")
-    return mesh, Mesh(dp=mesh.size // sampler.size, cp=sampler.cp, tp=sampler.tp)
+        sizes = "--rollout-tp times --rollout-cp" + " times --rollout-ep" * (sampler.ep > 1)
+        raise PlaitError(f"{sizes} must divide the {mesh.size} ranks, and is {sampler.size}.")
+    return mesh, replace(sampler, dp=mesh.size // sampler.size)
 
 
 def check(settings: EvalSettings, model: models.Model) -> None:

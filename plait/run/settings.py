@@ -30,6 +30,7 @@ TRL_NAMES = {
     "reward_weights": "reward_weight",
     "save_steps": "save_every",
 }
+OVERLAP = {"auto": None, "on": True, "off": False}
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,15 @@ class EvalSettings(EngineSettings):
     )
     tp: int = _setting("Ranks that share each layer's heads, MLP and vocabulary.", 1, least=1, may_change=True)
     cp: int = _setting("Ranks that share the tokens of each sequence.", 1, least=1, may_change=True)
+    ep: int = _setting(
+        "Ranks that share each layer's experts, and the batch as --dp's do.", 1, least=1, may_change=True
+    )
+    overlap: str = _setting(
+        "Hide the experts' traffic behind half a batch. auto: where it leaves a machine.",
+        "auto",
+        choices=tuple(OVERLAP),
+        may_change=True,
+    )
     dp: int | None = _setting(
         "Ranks that share the batch and the state.",
         None,
@@ -216,6 +226,7 @@ class EvalSettings(EngineSettings):
         may_change=True,
     )
     rollout_tp: int | None = _setting("The sampler's --tp.", None, unset="as --tp", least=1, may_change=True)
+    rollout_ep: int | None = _setting("The sampler's --ep.", None, unset="as --ep", least=1, may_change=True)
     rollout_cp: int = _setting("The sampler's --cp. The other ranks sample side by side.", 1, least=1, may_change=True)
     rank_timeout: float = _setting(
         "How long a rank may give no sign of life.", 60.0, metavar="SECONDS", least=3, most=86400, may_change=True

@@ -11,7 +11,7 @@ from torch import Tensor
 from plait import models, optim, rl, rollout
 from plait.errors import PlaitError
 from plait.run import checkpoints, engines, layouts
-from plait.run.settings import EvalSettings, Settings
+from plait.run.settings import OVERLAP, EvalSettings, Settings
 from plait.sharding import world
 
 OUT_OF_MEMORY = "ran out of memory in the update"
@@ -23,7 +23,10 @@ class Trainer:
     def __init__(self, settings: EvalSettings, model: models.Model) -> None:
         self.settings, self.model = settings, model
         self.mesh, sampler = layouts.meshes(settings)
-        self.engine = engines.engine(settings, model, settings.engine, timeout=settings.engine_timeout, mesh=sampler)
+        self.overlap = OVERLAP[settings.overlap]
+        self.engine = engines.engine(
+            settings, model, settings.engine, timeout=settings.engine_timeout, mesh=sampler, overlap=self.overlap
+        )
         self.applied: int | None = None
         self._saving: checkpoints.Saving | None = None
         self.state: Any = None
@@ -71,7 +74,9 @@ class Trainer:
     ) -> dict[str, Any]:
         """If it fails, the state is as it was."""
         assert self.applied is not None and self._saving is None
-        batch = rl.pack(groups, advantages, token_budget=token_budget, keep_all=keep_all, mesh=self.mesh)
+        batch = rl.pack(
+            groups, advantages, token_budget=token_budget, keep_all=keep_all, mesh=self.mesh, overlap=self.overlap
+        )
         scalars: dict[str, Tensor] | None = None
         try:
             self.state, scalars = self.update(self.state, batch, self.reference)

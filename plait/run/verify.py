@@ -17,7 +17,8 @@ from plait.run.settings import EvalSettings, Setting, _setting
 from plait.run.text import printable
 
 _TAKEN = (
-    *("model", "engine", "numerics", "tp", "cp", "dp", "ep", "rollout_tp", "rollout_cp", "kernels", "tokens"),
+    *("model", "engine", "numerics", "tp", "cp", "dp", "ep", "overlap"),
+    *("rollout_tp", "rollout_ep", "rollout_cp", "kernels", "tokens"),
     *("cache_tokens", "weights_dir", "engine_timeout", "rank_timeout"),
 )
 
