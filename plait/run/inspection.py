@@ -10,7 +10,7 @@ from plait.errors import PlaitError
 from plait.run.settings import Setting, Settings, _setting
 
 SHARED = (
-    *("model", "numerics", "strict", "tp", "cp", "dp", "rollout_tp", "rollout_cp"),
+    *("model", "numerics", "strict", "tp", "cp", "dp", "ep", "overlap", "rollout_tp", "rollout_cp", "rollout_ep"),
     *("prompts_per_step", "group_size", "prompt_tokens", "max_new_tokens"),
     *("loss", "beta", "token_budget", "cache_tokens", "activation_gib"),
 )

@@ -17,6 +17,7 @@ from plait.rollout.decode import PAGE_SIZE, Segment, make_tick
 from plait.rollout.runner import _cache_layout, compile_decode
 from plait.run import engines, layouts
 from plait.run.inspection import GraphSettings, StepSettings
+from plait.run.settings import OVERLAP
 from plait.sharding import Mesh
 from plait.sharding.splits import map_whole
 from plait.target import Target, default_device
@@ -53,7 +54,14 @@ def _pack(settings: StepSettings, budget: int, mesh: Mesh) -> Any:
     new, n = settings.max_new_tokens, settings.group_size
     completions = [rollout.Completion([0] * new, [0.0] * new, "length", 0)] * n
     groups = [rollout.Group((0,) * settings.prompt_tokens, completions, rollout.Sampling())] * settings.prompts_per_step
-    return rl.pack(groups, [[1.0] * n] * len(groups), token_budget=budget, device="cpu", mesh=mesh)
+    return rl.pack(
+        groups,
+        [[1.0] * n] * len(groups),
+        token_budget=budget,
+        device="cpu",
+        mesh=mesh,
+        overlap=OVERLAP[settings.overlap],
+    )
 
 
 def _keys(batch: rl.Batch) -> float:
@@ -70,8 +78,10 @@ def _update(settings: StepSettings, model: models.Model, mesh: Mesh, target: Tar
     objective = rl.Objective(model, kind=settings.loss, beta=settings.beta)
     update = engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
     lowered = update.lower(state, batch, reference, mesh=mesh, target=str(target))
-    caption = f"Costs are one rank's, for a micro-batch of {len(batch.like.tokens):,} tokens; a step has {len(batch)}."
-    return replace(lowered, name="update", keys=_keys(batch.like)), caption
+    halves = batch.like if isinstance(batch.like, tuple) else (batch.like,)
+    tokens = sum(len(half.tokens) for half in halves)
+    caption = f"Costs are one rank's, for a micro-batch of {tokens:,} tokens; a step has {len(batch)}."
+    return replace(lowered, name="update", keys=_keys(halves[0])), caption
 
 
 def _decode(settings: StepSettings, model: models.Model, mesh: Mesh, target: Target) -> tuple[Lowered, str]:
