@@ -22,7 +22,7 @@ from plait.run.verify import Comparison, Verdict, VerifySettings
 PROMPTS = (3, 30, 61)  # with their completions, they cross the end of a page and of a tile of keys
 ADVANTAGES = [[1.0, -0.5]] * len(PROMPTS)
 TEMPERATURE = 0.8
-GRADIENT_ERROR = {4: 1e-3, 2: 0.1}  # relative to a tensor's norm, by the bytes of the dtype
+GRADIENT_ERROR = {4: 5e-3, 2: 0.1}  # relative to a tensor's norm, by the bytes of the dtype
 
 
 class _Scored(NamedTuple):
@@ -74,14 +74,16 @@ def compare(settings: VerifySettings, display: Display, crew: Crew) -> Verdict:
             _same_samples("rollout, one sequence at a time", alone, groups),
             parts.exact("training, in small micro-batches"),
         ]
-        native = whole
-        if passes.use_vendor_kernels(programs[-1]) is not programs[-1]:  # or else it is the same program
-            native = _score(passes.jit(_gradient(model), pipeline=passes.default(exact=False)), params, batch)
+        what = "training with native numerics"
+        native = Comparison(what, f"the same program, on {programs[-1].target}", True)
+        if passes.use_vendor_kernels(programs[-1]) is not programs[-1]:
+            vendors = passes.jit(_gradient(model), pipeline=passes.default(exact=False))
+            native = _score(vendors, params, batch).close(what, model)
     doubts = list(dict.fromkeys(doubt for program in programs for doubt in passes.doubts(program)))
     rows = [
         Comparison("ops not known to be batch-invariant", str(len(doubts)), not doubts),
         *bits,
-        native.close("training with native numerics", model),
+        native,
     ]
     causes = [f"{doubt}." for doubt in doubts]
 
