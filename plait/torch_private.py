@@ -307,3 +307,12 @@ def generated_code(compiled: Callable[..., Any], args: Sequence[Any]) -> dict[st
 def traced_as(tensor: Tensor) -> fx.Node:
     """The node of the trace in progress whose value is `tensor`."""
     return Recording()._tracer.tensor_tracker[tensor].proxy.node
+
+
+def is_fake_of(value: Any, symbols: Symbols) -> bool:
+    return issubclass(type(value), Tensor) and getattr(value, "fake_mode", None) is symbols.fake_mode
+
+
+def inlining_compiled_functions() -> Any:
+    """A context in which a trace goes through a `torch.compile`d function as through any other."""
+    return torch._dynamo.config.patch(error_on_nested_fx_trace=False)

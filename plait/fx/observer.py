@@ -28,7 +28,7 @@ _DATA: Any = Tensor.data
 
 
 class UsesTransforms(BaseException):
-    """The function calls a `torch.func` transform, which only a trace below autograd sees through."""
+    """The function uses a `torch.func` transform or autocast, which only a trace below autograd sees through."""
 
 
 class Observer(TorchFunctionMode):
@@ -50,7 +50,7 @@ class Observer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         _refuse_untraceable(func, args, kwargs)
-        if self.whole_ops and transforms_active():
+        if self.whole_ops and (transforms_active() or autocast_active()):
             self.whole_ops = False  # the transform's clean-up comes through here too, and must not be stopped
             raise UsesTransforms
         if self.whole_ops and func is torch.autograd.grad:  # the transforms call it too, and are traced below it
@@ -72,7 +72,6 @@ class Observer(TorchFunctionMode):
 
 
 def _refuse_untraceable(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
-    refuse_autocast()
     if in_custom_function():
         raise _custom_backward(_forward_owner())
     if is_custom_function_call(func):
@@ -81,13 +80,15 @@ def _refuse_untraceable(func: Callable[..., Any], args: Any, kwargs: dict[str, A
         raise _untraceable("backward()", "plait.value_and_grad")
     if func == _DATA.__set__ and not _same_memory(*args):  # `x.data -= y` ends by assigning x its own data
         raise _untraceable("an assignment to .data", "copy_")
+    if func in (Tensor.numpy, Tensor.__array__):
+        raise _untraceable("a conversion to NumPy", "PyTorch's ops, or torch.library.custom_op")
     if kwargs.get("generator") is not None:
         raise _untraceable("a torch.Generator", "the global one, or pass the random numbers in")
 
 
 def refuse_autocast() -> None:
     if autocast_active():
-        raise PlaitError("jit does not follow torch.autocast. Cast with .to(dtype), or give models.load a dtype.")
+        raise PlaitError("jit does not follow a torch.autocast around it. Enter autocast inside the function.")
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:

@@ -94,12 +94,6 @@ class Signature:
         )
 
 
-def not_a_node(leaf: Any) -> PlaitError:
-    return PlaitError(
-        f"jit cannot see the tensors in a {type(leaf).__name__}. Decorate its class with plait.tree.node."
-    )
-
-
 def _sizes(part: Any) -> list[int]:
     return [size for leaf in tree.tensors(part) for size in leaf.shape]
 
@@ -115,7 +109,9 @@ def _kind(leaf: Any) -> Any:
             raise PlaitError("Micro-batches may differ in their sizes, but not in structure, dtype or device.")
         return kinds[0]
     if is_dataclass(leaf) and tree.hides_tensors(leaf):
-        raise not_a_node(leaf)
+        raise PlaitError(
+            f"jit cannot see the tensors in a {type(leaf).__name__}. Decorate its class with plait.tree.node."
+        )
     try:
         hash(leaf)
     except TypeError:

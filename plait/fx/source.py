@@ -5,7 +5,7 @@ import itertools
 import os
 import traceback
 from pathlib import Path
-from types import TracebackType
+from types import FrameType, TracebackType
 
 import torch
 
@@ -19,12 +19,17 @@ _COMPILER = (
 def user_line(raised: TracebackType | None = None) -> str:
     """`file:line` of the innermost frame that is neither PyTorch's nor the compiler's: now, or when `raised`."""
     frames = reversed(list(traceback.walk_tb(raised))) if raised else traceback.walk_stack(inspect.currentframe())
-    places = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return next((f"{file}:{line}" for file, line in places if not file.startswith(_COMPILER)), "an unknown line")
+    lines = (f"{frame.f_code.co_filename}:{line}" for frame, line in frames if not _is_compilers(frame))
+    return next(lines, "an unknown line")
 
 
 def torch_call(raised: TracebackType) -> str:
     """The name of the PyTorch function that was called at `user_line(raised)`."""
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(raised)]
-    inner = list(itertools.takewhile(lambda code: code.co_filename.startswith(_COMPILER), reversed(codes)))
-    return f"torch.{inner[-1].co_name}" if inner else "this call"
+    inner = list(itertools.takewhile(_is_compilers, reversed([frame for frame, _ in traceback.walk_tb(raised)])))
+    return f"torch.{inner[-1].f_code.co_name}" if inner else "this call"
+
+
+def _is_compilers(frame: FrameType) -> bool:
+    """PyTorch also makes a few functions from text, which belong to no module."""
+    file = frame.f_code.co_filename
+    return file.startswith(_COMPILER) or (file == "<string>" and "__name__" not in frame.f_globals)

@@ -1,5 +1,6 @@
 """Turns a call of a pure function into a graph."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,21 @@ from plait.errors import PlaitError
 from plait.fx.flow import mark_learned, settle_gradients
 from plait.fx.gradient import TracedMicrobatches
 from plait.fx.graph import inputs, prune
+from plait.fx.objects import refilled, tensors_within
 from plait.fx.observer import Observer, UsesTransforms
 from plait.fx.scope import Like, marker, scopes
-from plait.fx.signature import Call, Pattern, Signature, not_a_node
+from plait.fx.signature import Call, Pattern, Signature
 from plait.fx.source import user_line
 from plait.sharding import is_sharded
-from plait.torch_private import Symbols, data_dependence_errors, evaluate, expression, record
+from plait.torch_private import (
+    Symbols,
+    data_dependence_errors,
+    evaluate,
+    expression,
+    inlining_compiled_functions,
+    is_fake_of,
+    record,
+)
 
 SIZE = torch.ops.aten.sym_size.int
 _TRACED = (Tensor, SymInt, torch.SymFloat, torch.SymBool)
@@ -60,6 +70,9 @@ def _trace(
     given = {id(x) for x in call.inputs}
     seen: dict[str, Any] = {}
 
+    def traced_within(leaf: Any) -> list[Tensor]:
+        return [x for x in tensors_within(leaf) if is_fake_of(x, symbols)]
+
     def flat(*fakes: Tensor) -> list[Any]:
         traced = iter(
             fake if isinstance(x, Tensor) else TracedMicrobatches(fake, x.like, parts[i])
@@ -67,10 +80,18 @@ def _trace(
         )
         arguments = tree.unflatten([next(traced) if id(x) in given else x for x in call.leaves], call.structure)
         donated = {name: tree.map(lambda leaf: leaf, arguments[name]) for name in donate}  # f may edit its lists
-        with Observer(whole_ops):
+        with inlining_compiled_functions(), Observer(whole_ops):
             result = f(arguments)
+        for leaf in call.leaves:
+            if id(leaf) not in given and traced_within(leaf):
+                raise PlaitError(
+                    f"jit takes a {type(leaf).__name__} for a constant, and the function has stored a tensor in it. "
+                    "Make a new one inside the function and return it, or use a class decorated with plait.tree.node."
+                )
+        leaves = tree.flatten(result)[0]
+        hidden = seen["hidden"] = [[] if isinstance(leaf, _TRACED) else traced_within(leaf) for leaf in leaves]
         seen.update(result=result, donations=_match(donated, result, fakes))
-        return [leaf for leaf in tree.flatten(result)[0] if isinstance(leaf, _TRACED)]
+        return [*(leaf for leaf in leaves if isinstance(leaf, _TRACED)), *itertools.chain(*hidden)]
 
     with torch.inference_mode(False), torch.enable_grad(), symbols.fake_mode, scopes() as outline:
         fakes = [parts[i][0].empty() if isinstance(x, Tensor) else torch.empty(()) for i, x in enumerate(call.inputs)]
@@ -91,13 +112,14 @@ def _trace(
     mark_learned(graph, [isinstance(x, Tensor) and x.requires_grad for x in [*call.inputs, *constants]])
 
     leaves, structure = tree.flatten(seen["result"])
-    for leaf in leaves:
-        if tree.hides_tensors(leaf) and not any(leaf is argument for argument in call.leaves):
-            raise not_a_node(leaf)
+    objects = {i: (tensors_within(leaves[i]), traced) for i, traced in enumerate(seen["hidden"]) if traced}
 
     def rebuild(values: Sequence[Any]) -> Any:
         rest = iter(values)
-        return tree.unflatten([next(rest) if isinstance(leaf, _TRACED) else leaf for leaf in leaves], structure)
+        filled = [next(rest) if isinstance(leaf, _TRACED) else leaf for leaf in leaves]
+        for i, tensors in objects.items():
+            filled[i] = refilled(leaves[i], *tensors, rest)
+        return tree.unflatten(filled, structure)
 
     return Trace(graph, constants, rebuild, seen["donations"], Signature(call.kind, pattern, symbols.conditions()))
 

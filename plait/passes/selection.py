@@ -26,7 +26,7 @@ def select_kernels(program: Program, strict: bool = False, exact: bool = True) -
 
 def _rule(target: Target, served: list[Any], strict: bool, node: fx.Node) -> str | None:
     if (op := node.meta.get("ends_reference")) is not None:
-        return _fall_back(_name(op), target, "the function uses a torch.func transform", strict)
+        return _fall_back(_name(op), target, "the function uses a torch.func transform or autocast", strict)
     if getattr(node.target, "namespace", None) != "plait" and node.target not in served:
         return None
     name, args = _name(node.target), match(node, node.target)

@@ -4,7 +4,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
@@ -13,29 +13,23 @@ from rich.text import Text
 from plait.errors import PlaitError
 from plait.run.commands import _announce, _ranks
 from plait.run.display import Display
-from plait.run.settings import EvalSettings, Setting, _setting
+from plait.run.inspection import StepSettings
+from plait.run.settings import _setting
 from plait.run.text import printable
-
-_TAKEN = (
-    *("model", "engine", "numerics", "tp", "cp", "dp", "ep", "overlap"),
-    *("rollout_tp", "rollout_ep", "rollout_cp", "kernels", "tokens"),
-    *("cache_tokens", "weights_dir", "engine_timeout", "rank_timeout"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
-class VerifySettings(EvalSettings):
-    """What `plait verify` takes. It needs no data and no reward, and a run's config.toml serves as it is."""
+class VerifySettings(StepSettings):
+    """What `plait verify` takes."""
 
-    data: Any = _setting("", None)
-    reward: Any = _setting("", ())
+    TAKEN = (
+        *("model", "engine", "numerics", "tp", "cp", "dp", "ep", "overlap"),
+        *("rollout_tp", "rollout_ep", "rollout_cp", "kernels", "tokens"),
+        *("cache_tokens", "activation_gib", "weights_dir", "engine_timeout", "rank_timeout"),
+    )
+
     kernels: list[str] | None = _setting("Run this first: it registers kernels of your own.", None, metavar="FILE.py")
     tokens: int = _setting("Tokens to sample for each of six completions.", 12, least=2)
-
-    @classmethod
-    def declared(cls) -> list[Setting]:
-        known = {setting.name: setting for setting in super().declared()}
-        return [known[name] for name in _TAKEN if name in known]
 
 
 class Comparison(NamedTuple):

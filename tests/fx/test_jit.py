@@ -179,16 +179,50 @@ class Plain:
         (lambda x: torch.autograd.grad(x.requires_grad_().sum(), x), "torch.autograd.grad"),
         (lambda x: setattr(x, "data", x * 2), "assignment to .data"),
         (lambda x: torch.rand(2, generator=torch.Generator()), "torch.Generator"),
-        (torch.autocast("cpu")(lambda x: x @ x), "autocast"),
+        (lambda x: x.numpy(), r"conversion to NumPy, at .*test_jit\.py:\d+"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), r"torch.cond, at .*test_jit\.py:\d+"),
         (lambda x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,)), "torch.while_loop, at"),
-        (lambda x: Plain(x + 1), "tensors in a Plain"),
     ],
 )
 def test_what_a_trace_would_lose_is_refused(f, message):
     with pytest.raises(plait.PlaitError, match=message):
         plait.jit(f)(torch.ones(2, 2))
-    assert not torch.is_autocast_enabled("cpu")
+
+
+@torch.compiler.set_stance("force_eager")
+def test_autocast_inside_the_function_gives_eagers_bits_and_around_it_is_refused():
+    def loss(w, x):
+        with torch.autocast("cpu"):
+            hidden = torch.nn.functional.linear(x, w)
+        return hidden.float().square().sum(), hidden
+
+    f, args = plait.value_and_grad(loss, has_aux=True), (torch.randn(3, 4), torch.randn(2, 4))
+    assert_close(plait.jit(f)(*args), f(*args), rtol=0, atol=0)
+    assert f(*args)[0][1].dtype == torch.bfloat16 and not torch.is_autocast_enabled("cpu")
+    with torch.autocast("cpu"), pytest.raises(plait.PlaitError, match="autocast around it"):
+        plait.jit(f)(*args)
+
+
+def test_a_compiled_function_is_traced_through_and_a_transform_has_the_callers_line():
+    inner = torch.compile(lambda x: x.sin().sum())
+    assert "aten.sin(x)" in plait.jit(lambda x: inner(x)).lower(torch.ones(2)).text()
+    nodes = plait.jit(torch.func.grad(lambda x: x.sin().sum())).lower(torch.ones(2)).program.nodes()
+    assert {node.meta["source"].rpartition(":")[0] for node in nodes if node.op == "call_function"} == {__file__}
+
+
+@torch.compiler.set_stance("force_eager")
+def test_tensors_within_a_returned_object_are_real_and_none_is_left_in_an_argument():
+    class Box:
+        def __init__(self, *items):
+            self.items = list(items)
+
+    shared = torch.ones(2)
+    jitted = plait.jit(lambda x: (Box(Plain(x + 1), Box(x * 3, shared), "text"), -x))
+    (first, negated), (second, _) = jitted(torch.ones(2)), jitted(torch.zeros(2))
+    assert [box.items[0].x.tolist() for box in (first, second)] == [[2, 2], [1, 1]] and negated.tolist() == [-1, -1]
+    assert first.items[1].items[0].tolist() == [3, 3] and first.items[1].items[1] is shared
+    with pytest.raises(plait.PlaitError, match="takes a Box for a constant"):
+        plait.jit(lambda box, x: box.items.append(x + 1))(Box(), torch.ones(2))
 
 
 def test_mistakes_are_named():

@@ -1,5 +1,8 @@
 """Users' own kernels and passes."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -142,5 +145,11 @@ def test_a_pass_is_a_rule_that_edits_one_node():
     lowered = plait.jit(f, pipeline=[use_silu, *passes.default()]).lower(x)
     found, missed = (note.text for note in lowered.program.notes)
     assert found == "silu" and missed.startswith(f"mul at {__file__}:") and missed.endswith("it gates another tensor")
-    assert "+silu_default: float32[5] = aten.silu(x)" in lowered.diff("use_silu")
+    assert "= aten.silu(x)" in lowered.diff("use_silu")
     assert_close(lowered.program.interpret()(x), [f(x)])
+
+
+def test_the_manuals_examples_run(capsys):
+    manual = Path(__file__).parents[2] / "docs" / "extending.md"
+    exec("".join(re.findall(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)), {})
+    assert "aten.silu(x)" in capsys.readouterr().out

@@ -290,6 +290,13 @@ def test_an_unmodified_transformers_model(name, kwargs, reason):
     assert not reason or reason in text
 
 
+@torch.compiler.set_stance("force_eager")
+def test_a_transformers_models_whole_output_comes_back_with_its_cache():
+    model, ids = tiny.build("llama", num_hidden_layers=1), torch.randint(tiny.VOCABULARY, (1, 4))
+    ours, theirs = (list(f(ids).values()) for f in (plait.jit(lambda ids: model(ids)), model))
+    assert_close(*([logits, cache.layers[0].keys] for logits, cache in (ours, theirs)))
+
+
 def test_a_transformers_model_in_bfloat16_gets_a_gpus_kernels():
     loss, params = language_model("qwen3", num_hidden_layers=1)
     args = tree.map(lambda x: x.bfloat16(), params), torch.randint(tiny.VOCABULARY, (2, 6)), {}
