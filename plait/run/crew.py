@@ -143,8 +143,8 @@ class Crew:
 
     def recover(self, step: int | None) -> bool:
         """Link the ranks again. Gives whether all still stand at `step`; if not, they hold no state now."""
-        lost = world.current().pulse.silent(self.settings.rank_timeout / 2) if world.joined() else []
-        if self._followers and (lost or not world.joined() or any(each.poll() is not None for each in self._followers)):
+        hung = not world.joined() or world.current().pulse.hung
+        if self._followers and (hung or any(each.poll() is not None for each in self._followers)):
             self._dismiss(0)
             self._spawn()
         else:

@@ -10,6 +10,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 BEAT_SECONDS = 0.5
+SILENT, STALLED = "gave no sign of life", "has held a collective up"
 
 
 class Pulse:
@@ -27,6 +28,11 @@ class Pulse:
         self._threads = [threading.Thread(target=each, daemon=True) for each in (self._beat, self._judge)]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def hung(self) -> bool:
+        """Whether the failure is a rank that does not answer, as opposed to one that has said what is wrong."""
+        return any(cause in (self.failure or "") for cause in (SILENT, STALLED))
 
     def fail(self, cause: str) -> None:
         """Tell the others. The first cause to reach the store is the one that all report."""
@@ -79,5 +85,5 @@ class Pulse:
             elif now - self._answered > self.limit - 2 * BEAT_SECONDS:
                 self.failure = f"{self.name([self.rank])} has not reached the rendezvous host for {self.limit:g} s"
             elif silent := self.silent(self.limit):
-                self.failure = f"{self.name(silent)} gave no sign of life for {self.limit:g} s"
+                self.failure = f"{self.name(silent)} {SILENT} for {self.limit:g} s"
         self.on_failure()

@@ -13,6 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -23,7 +24,7 @@ from torch import Tensor
 
 from plait.errors import PlaitError
 from plait.launch import launched
-from plait.sharding.pulse import BEAT_SECONDS, Pulse
+from plait.sharding.pulse import BEAT_SECONDS, STALLED, Pulse
 from plait.torch_private import all_gather, process_group
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ class World:
                 self.check()
                 if not self.patient and time.monotonic() > started + limit:
                     culprit = self.pulse.name(self.pulse.busy()) or "a link"
-                    self.fail(f"{culprit} has held a collective up for {limit:g} s")
+                    self.fail(f"{culprit} {STALLED} for {limit:g} s")
         except RuntimeError as error:
             time.sleep(5 * BEAT_SECONDS)  # for a rank to give its own cause, or to be missed
             lost = self.pulse.name(self.pulse.silent(4 * BEAT_SECONDS))
@@ -188,7 +189,14 @@ def meet(
     global _world
     leave()
     given_up = threading.Event()
-    meeting, deadline = _in_background(lambda: _agree(store, rank, size, given_up)), time.monotonic() + patience
+
+    def persist() -> str:
+        while not given_up.wait(0.05):
+            with suppress(RuntimeError):  # the link to the store may come back
+                return _agree(store, rank, size, given_up)
+        return ""
+
+    meeting, deadline = _in_background(persist), time.monotonic() + patience
     try:
         while not wait([meeting], 0.1).done:
             check()

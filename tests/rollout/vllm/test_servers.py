@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from plait import PlaitError, rollout, run, tree
-from plait.rollout.remote import weights
+from plait import Mesh, PlaitError, models, rollout, run, tree
+from plait.rollout.remote import relay, weights
 from plait.rollout.remote.client import Server
+from tests import ranks
 from tests.rollout.vllm.sampling import PROMPTS, counter, drawn, finish, trained
 from tests.run import task
 
@@ -149,6 +150,26 @@ def test_a_run_ends_with_the_same_bits_on_every_engine(servers, wide, tmp_path):
     assert TOKEN not in (tmp_path / "2/config.toml").read_text()
 
 
+def on_two_ranks(folder, url):
+    """The samples of vLLM split over both ranks, of one on each, and of a server that gets its weights in rounds."""
+    model, params = models.load(folder, mesh=Mesh(dp=2))
+    params, samples = tree.map(lambda leaf: leaf * 1.05, params), []
+    relay.ROUND_BYTES = 4 << 20
+    for name, mesh, connectors in [
+        ("vllm", Mesh(tp=2), ()),
+        ("vllm", Mesh(dp=2), (rollout.Tiers(host_bytes=1 << 24),)),
+        (url, Mesh(dp=2), ()),
+    ]:
+        with closing(rollout.engine(model, name, mesh=mesh, connectors=connectors)) as engine:
+            samples.append(drawn(engine, params))
+    return samples
+
+
+def test_engines_on_a_mesh_draw_the_embedded_samples_from_weights_in_another_layout(servers, wide, embedded):
+    expected = drawn(embedded, tree.map(lambda leaf: leaf * 1.05, wide[1]))
+    assert ranks.run(2, on_two_ranks, wide[0].folder, servers[0].url) == [[expected] * 3] * 2
+
+
 def test_a_token_guards_every_route_and_without_one_web_pages_are_kept_out(servers, wide, monkeypatch):
     guarded, unguarded = servers[:2]
     for method, route in [("POST", "/weights"), ("POST", "/generate"), ("POST", "/prefill"), ("GET", "/info")]:
@@ -228,18 +249,27 @@ def test_an_address_without_a_server_of_ours_is_named(wide):
             run.serve(run.ServeSettings(model=str(wide[0].folder), port=port))
 
 
-def test_a_restarted_server_that_finds_an_old_cache_folder_gives_fresh_values(wide, embedded, tmp_path):
-    options = "--kv-folder", tmp_path, "--kv-host-gib", 0.001, "--cache-tokens", 224
+def test_a_killed_servers_work_is_done_elsewhere_or_on_its_return_with_fresh_values(servers, wide, embedded, tmp_path):
+    options, params = ("--kv-folder", tmp_path, "--kv-host-gib", 0.001, "--cache-tokens", 224), trained(wide[1])
     with closing(Serving(wide[0], *options)) as killed, remote(wide[0], killed) as engine:
-        drawn(engine, trained(wide[1]))
-        engine.load(trained(wide[1]))
-        killed.process.kill()
-        killed.process.wait()
+        drawn(engine, params)
+        engine.load(params)
+        with remote(wide[0], killed, servers[0]) as pair:
+            asked = {"n": 4, "sampling": rollout.Sampling(50, 0.8)}
+            groups = pair.sample(params, PROMPTS, on_completion=lambda _: killed.process.kill(), **asked)
+            assert pair.up == {pair.servers[1]}
+        expected = embedded.sample(params, PROMPTS, **asked)
+        assert [[c.logprobs for c in g.completions] for g in groups] == [
+            [c.logprobs for c in g.completions] for g in expected
+        ]
         with pytest.raises(PlaitError, match=r"Cannot reach|broke off"):
             finish(engine, [5, 6])
-    old = list(tmp_path.glob("*/blocks/*/*"))
-    assert old
-    with closing(Serving(wide[0], *options)) as restarted, remote(wide[0], restarted) as engine:
-        assert drawn(engine, wide[1]) == drawn(embedded, wide[1])
-        assert not any(path.exists() for path in old)
+        old = list(tmp_path.glob("*/blocks/*/*"))
+        assert old
+        with closing(Serving(wide[0], *options, "--port", urlsplit(killed.url).port)) as restarted:
+            assert drawn(engine, wide[1]) == drawn(embedded, wide[1])  # asked while it is still starting
+            assert not any(path.exists() for path in old)
+        engine.timeout = 0.2
+        with pytest.raises(PlaitError, match="No server has come back within 1 s"):
+            drawn(engine, wide[1])
     assert restarted.process.returncode == 128 + signal.SIGTERM and not any(tmp_path.iterdir())
