@@ -61,6 +61,12 @@ def test_the_trainer_compares_every_token_of_every_varied_group_and_none_differs
         assert line["logprob_compared"] == sum(len(each["ids"]) for each in varied)
         assert (line["logprob_mismatch"], line["logprob_gap"]) == (0, 0)
     assert metrics[0]["logprob_compared"] == metrics[0]["completions/tokens"] > 0
+    # Among them are stop tokens, which are this tokenizer's padding too, and ids that their text would not give.
+    varied = [
+        each for group in samples if any(c["advantage"] for c in group["completions"]) for each in group["completions"]
+    ]
+    assert any(each["ids"][-1] == tiny.tokenizer().pad_token_id for each in varied if each["finish_reason"] == "stop")
+    assert tiny.tokenizer().encode(varied[0]["text"], add_special_tokens=False) != varied[0]["ids"]
 
 
 def test_the_logs_of_a_step_agree_with_transformers(fresh):
@@ -251,6 +257,13 @@ def test_a_lack_of_memory_halves_the_micro_batches_until_they_fit(finished, fres
         with pytest.raises(PlaitError, match="even with one sequence"):
             training.step()
     assert checkpoints(fresh.out) == {"step-1"}
+
+
+def test_a_reward_that_spins_costs_its_step_and_not_the_run(fresh, monkeypatch):
+    monkeypatch.setenv("FAULT", "2 while True: pass")
+    run.train(replace(fresh, steps=3, reward_timeout=2))
+    lines = read_rows(fresh.out / "metrics.jsonl")
+    assert [(line["reward_timeouts"], line["unscored"]) for line in lines] == [(0, 0), (1, 24), (0, 0)]
 
 
 def test_a_second_run_in_the_same_folder_is_refused(fresh):

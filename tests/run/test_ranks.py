@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -75,10 +76,32 @@ def _whole_state(trainer):
 @pytest.mark.parametrize("layout", [{"tp": 1}, {"tp": 1, "dp": 2, "rollout_tp": 2}], ids=str)
 def test_a_run_saved_on_tp_2_continues_on_another_layout_from_the_same_state(unbroken, tmp_path, layout):
     settings = replace(unbroken, out=shutil.copytree(unbroken.out, tmp_path / "out"), steps=STEPS + 1, **layout)
-    with run.start(settings) as training:
+    stopped = pytest.raises(KeyboardInterrupt, match="SIGTERM") if "dp" in layout else nullcontext()
+    with stopped, run.start(settings) as training:
         assert training.done == STEPS
         torch.testing.assert_close(training.crew.call(_whole_state), stored_state(unbroken, tmp_path), rtol=0, atol=0)
         assert training.step()["logprob_mismatch"] == 0
+        if followers():
+            all_ranks_skip_a_step_and_stop_together(training)
+    assert f"step-{training.done}" in checkpoints(settings.out)
+
+
+def _poison_the_second_ranks_batch(trainer):
+    def update(state, batch, reference, real=trainer.update):
+        for part in batch:
+            part.advantages.fill_(torch.inf)
+        return real(state, batch, reference)
+
+    trainer.update = update if trainer.mesh.rank == 1 else trainer.update
+
+
+def all_ranks_skip_a_step_and_stop_together(training):
+    before = tree.map(torch.clone, training.crew.call(_whole_state))
+    training.crew.call(_poison_the_second_ranks_batch)
+    assert training.step()["grad_norm"] is None
+    torch.testing.assert_close(training.crew.call(_whole_state), before, rtol=0, atol=0)
+    os.kill(followers()[0], signal.SIGTERM)
+    training.step()
 
 
 def test_ranks_that_die_or_stop_are_named_and_replaced_and_the_run_ends_bit_equal(unbroken, fresh, capsys):

@@ -36,7 +36,7 @@ def awkward(groups):
 
 def attempt(folder, case):
     """The samples, and for each of three batches the metrics, the raw gradients and the new parameters."""
-    with torch.compiler.set_stance("default" if case.compiled else "force_eager"):
+    with torch.compiler.set_stance(stance := "default" if case.compiled else "force_eager"):
         model, params = models.load(folder, device="cpu", mesh=case.mesh)
         model = dataclasses.replace(model, stop_tokens=frozenset(range(15)))
         pipeline = passes.default(strict=True, activation_bytes=case.activation_bytes)
@@ -53,9 +53,7 @@ def attempt(folder, case):
         steps = []
         for i, (each, advantages) in enumerate(batches):
             batch = rl.pack(each, advantages, token_budget=100, keep_all=True, device="cpu", mesh=case.mesh)
-            with torch.compiler.set_stance(
-                "fail_on_recompile" if case.compiled and i else "default" if case.compiled else "force_eager"
-            ):
+            with torch.compiler.set_stance("fail_on_recompile" if case.compiled and i else stance):
                 state, metrics = update(rl.State.create(params, OPTIMIZER), batch, reference)
             raw, new = (grpo.by_name(model, plait.gather(x)) for x in (state.optimizer[0], state.params))
             steps.append(({name: value.item() for name, value in metrics.items()}, raw, new))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 import plait
 from plait import Mesh, ops, sharding, tree
 from plait.fx import costs
-from plait.sharding import collectives, regather
+from plait.sharding import collectives, regather, world
 from tests import ranks
 
 MESHES = Mesh(tp=4), Mesh(dp=2, tp=2), Mesh(dp=2, cp=2), Mesh(dp=4)
@@ -121,11 +122,24 @@ def gathered_weights_are_freed_before_the_backward_pass_and_the_traffic_is_as_co
     )
 
 
+def a_rank_that_never_comes_is_named_on_all_and_new_links_work():
+    everyone, old = Mesh(dp=4).everyone, world.current()
+    everyone.exchange(None)
+    old.timeout = 3 / world.STALL_FACTOR
+    while everyone.index == 2 and not old.pulse.failure:
+        time.sleep(0.1)
+    with pytest.raises(world.LinkError, match=r"rank 2 on .* has held a collective up for 3 s"):
+        collectives.AllReduce(everyone)([torch.ones(3)])
+    world.meet(old.root, old.rank, old.size)
+    assert collectives.AllReduce(everyone)([torch.ones(3)])[0].tolist() == [4, 4, 4]
+
+
 CHECKS = [
     functions_have_one_processs_values_and_gradients,
     the_all_reduce_has_the_fixed_trees_bits_at_any_size,
     any_layout_moves_to_any_other,
     gathered_weights_are_freed_before_the_backward_pass_and_the_traffic_is_as_computed,
+    a_rank_that_never_comes_is_named_on_all_and_new_links_work,
 ]
 
 

@@ -1,10 +1,11 @@
 """Every layout against one process, on real ranks.
 
-Most run the sharded graph without Inductor, which is quick. Their MLPs are whole vectors wide, so that eager `silu`
-has the same bits everywhere.
+Unless COMPILE_LAYOUTS is set, all but one run the sharded graph without Inductor, which is quick. The MLPs are whole
+vectors wide, so that eager `silu` has the same bits everywhere.
 """
 
 import functools
+import os
 
 import pytest
 from torch.testing import assert_close
@@ -21,7 +22,7 @@ MODELS = {
     "llama": ("llama-biased", {"tie_word_embeddings": True, "intermediate_size": 192}),
 }
 CASES = {
-    "tp 2": Case("qwen3", Mesh(tp=2), Mesh(tp=2)),
+    "tp 2": Case("qwen3", Mesh(tp=2), Mesh(tp=2), compiled=True, activation_bytes=0),
     "tp 2, tied": Case("llama", Mesh(tp=2), Mesh(dp=2)),
     "dp 2": Case("llama", Mesh(dp=2), Mesh(tp=2)),
     "cp 2": Case("qwen3", Mesh(cp=2), Mesh(cp=2)),
@@ -30,6 +31,8 @@ CASES = {
     "tp 2 × dp 2": Case("qwen3", Mesh(tp=2, dp=2), Mesh(tp=2, dp=2)),
     "cp 2 × dp 2": Case("llama", Mesh(cp=2, dp=2), Mesh(dp=4), activation_bytes=0),
 }
+if os.environ.get("COMPILE_LAYOUTS"):
+    CASES = {name: case._replace(compiled=True) for name, case in CASES.items()}
 each_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -45,8 +48,10 @@ def outcomes(tmp_path_factory):
         results = ranks.run(count, layouts.attempt_all, folders, [CASES[name] for name in names])
         return dict(zip(names, zip(*results, strict=True), strict=True))
 
-    alone = functools.cache(lambda model: layouts.attempt(folders[model], Case(model, Mesh(), Mesh())))
-    return lambda name: (alone(CASES[name].model), on(CASES[name].mesh.size)[name])
+    alone = functools.cache(
+        lambda model, compiled: layouts.attempt(folders[model], Case(model, Mesh(), Mesh(), compiled))
+    )
+    return lambda name: (alone(CASES[name].model, CASES[name].compiled), on(CASES[name].mesh.size)[name])
 
 
 @each_case
