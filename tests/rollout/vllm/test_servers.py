@@ -57,13 +57,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(wide, folder):
-    """A whole server with a token, and a prefill and a decode server without."""
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+def whole(wide, folder):
+    """A server that does all of a request, with a token."""
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        closing(Serving(wide[0], "--weights-dir", folder, token=TOKEN)) as server,
+    ):
         patch.setenv("PLAIT_TOKEN", TOKEN)
-        whole = stack.enter_context(closing(Serving(wide[0], "--weights-dir", folder, token=TOKEN)))
-        pair = [stack.enter_context(closing(Serving(wide[0], "--role", role))) for role in ("prefill", "decode")]
-        yield whole, *pair
+        yield server
 
 
 def remote(model, *servers, **options):
@@ -71,12 +72,12 @@ def remote(model, *servers, **options):
 
 
 @pytest.mark.parametrize("via", ["nixl", "folder"])
-def test_weights_arrive_and_the_samples_are_the_embedded_ones(servers, wide, embedded, folder, via):
-    with remote(wide[0], servers[0], weights_dir=folder if via == "folder" else None) as engine:
+def test_weights_arrive_and_the_samples_are_the_embedded_ones(whole, wide, embedded, folder, via):
+    with remote(wide[0], whole, weights_dir=folder if via == "folder" else None) as engine:
         for version in (1, 2):
             params = trained(wide[1], version + len(via))
             assert drawn(engine, params) == drawn(embedded, params)
-            assert Server(servers[0].url, 10).info()["version"] == version
+            assert Server(whole.url, 10).info()["version"] == version
         (group,) = engine.sample(params, PROMPTS[:1], n=2, sampling=rollout.Sampling(2))
         assert [completion.version for completion in group.completions] == [3, 3]
     assert not any(folder.iterdir())
@@ -92,32 +93,9 @@ def test_weights_travel_in_several_buckets(wide, tmp_path, monkeypatch, via):
     assert len(beats) >= 5 and all(a.equal(b) for a, b in zip(sent, received, strict=True))
 
 
-def test_prefill_and_decode_give_one_engines_samples_and_kv_really_moves(servers, wide, embedded):
-    whole, prefill, decode = servers
-    with remote(wide[0], prefill, decode) as engine:
-        for params in (wide[1], trained(wide[1])):
-            assert drawn(engine, params) == drawn(embedded, params)
-    whole_pages = 2 * sum(len(prompt) // 16 for prompt in PROMPTS)
-    assert decode.count("nixl_bytes_transferred_sum") >= whole_pages * 8192
-    assert decode.count("external_prefix_cache_hits_total") >= (whole_pages - 2) * 16
-    with pytest.raises(PlaitError, match="at least one of each"):
-        remote(wide[0], whole, prefill)
-
-
-def test_groups_are_spread_over_servers_and_none_is_split(servers, wide, embedded):
-    def finished():
-        return [server.count("request_success_total") for server in (servers[0], servers[1], servers[2])]
-
-    before = finished()
-    with remote(wide[0], *servers) as engine:
-        assert drawn(engine, wide[1], n=7) == drawn(embedded, wide[1], n=7)
-    whole, prefills, decodes = (now - then for now, then in zip(finished(), before, strict=True))
-    assert whole and prefills and (whole, decodes) == (7 * (len(PROMPTS) - prefills), (7 + 1) * prefills)
-
-
 @pytest.mark.parametrize("damage", ["flipped", "missing"])
-def test_nothing_is_sampled_from_weights_that_are_not_whole(servers, wide, embedded, folder, damage):
-    server, tensors = Server(servers[0].url, 30), tree.tensors(trained(wide[1], 9))
+def test_nothing_is_sampled_from_weights_that_are_not_whole(whole, wide, embedded, folder, damage):
+    server, tensors = Server(whole.url, 30), tree.tensors(trained(wide[1], 9))
     old, new = server.info()["checksum"], weights.checksum(tensors)
     with weights.offer(tensors, folder, local=True) as source:
         (file,) = (folder / source["folder"]).iterdir()
@@ -127,22 +105,22 @@ def test_nothing_is_sampled_from_weights_that_are_not_whole(servers, wide, embed
     for checksum in (old, new):
         with pytest.raises(PlaitError, match="holds other weights"):
             server.post("/generate", checksum=checksum, prompt=[5], sampling={}, seeds=[[0]])
-    with remote(wide[0], servers[0]) as engine:
+    with remote(wide[0], whole) as engine:
         assert drawn(engine, wide[1], n=1) == drawn(embedded, wide[1], n=1)
 
 
-def test_a_second_trainer_gets_the_first_an_error_and_no_wrong_sample(servers, wide):
-    with remote(wide[0], servers[0]) as first, remote(wide[0], servers[0]) as second:
+def test_a_second_trainer_gets_the_first_an_error_and_no_wrong_sample(whole, wide):
+    with remote(wide[0], whole) as first, remote(wide[0], whole) as second:
         first.load(wide[1])
         second.load(trained(wide[1]))
         with pytest.raises(PlaitError, match="Is another run using it"):
             finish(first, [5, 6])
 
 
-def test_a_run_ends_with_the_same_bits_on_every_engine(servers, wide, tmp_path):
+def test_a_run_ends_with_the_same_bits_on_every_engine(whole, wide, tmp_path):
     settings, results = task.write(tmp_path, wide[0].folder) | {"steps": 3, "lr": 1e-4, "strict": True}, []
     with task.compiled_once():
-        for i, engine in enumerate(["embedded", "vllm", servers[0].url]):
+        for i, engine in enumerate(["embedded", "vllm", whole.url]):
             run.train(run.Settings(**settings, engine=engine, out=tmp_path / str(i)))
             results.append(task.results(tmp_path / str(i)))
     assert results[0] == results[1] == results[2]
@@ -165,34 +143,18 @@ def on_two_ranks(folder, url):
     return samples
 
 
-def test_engines_on_a_mesh_draw_the_embedded_samples_from_weights_in_another_layout(servers, wide, embedded):
+def test_engines_on_a_mesh_draw_the_embedded_samples_from_weights_in_another_layout(whole, wide, embedded):
     expected = drawn(embedded, tree.map(lambda leaf: leaf * 1.05, wide[1]))
-    assert ranks.run(2, on_two_ranks, wide[0].folder, servers[0].url) == [[expected] * 3] * 2
+    assert ranks.run(2, on_two_ranks, wide[0].folder, whole.url) == [[expected] * 3] * 2
 
 
-def test_a_token_guards_every_route_and_without_one_web_pages_are_kept_out(servers, wide, monkeypatch):
-    guarded, unguarded = servers[:2]
-    for method, route in [("POST", "/weights"), ("POST", "/generate"), ("POST", "/prefill"), ("GET", "/info")]:
-        assert [guarded.ask(method, route, "{}", **h)[0] for h in ({}, {"Authorization": "Bearer wrong"})] == [401, 401]
-    assert guarded.ask("GET", "/health")[0] == unguarded.ask("GET", "/info")[0] == 200
-    assert unguarded.ask("GET", "/info", Host="pages.example")[0] == 403
-    assert unguarded.ask("POST", "/weights", "{}", Origin="https://pages.example")[0] == 403
-    assert unguarded.ask("POST", "/weights", **{"Content-Length": str(1 << 30)})[0] == 413
-
-    monkeypatch.delenv("PLAIT_TOKEN")
-    with pytest.raises(PlaitError, match="needs its token in PLAIT_TOKEN"):
-        remote(wide[0], guarded)
-    with pytest.raises(PlaitError, match="needs a token"):
-        run.serve(run.ServeSettings(model=str(wide[0].folder), host="0.0.0.0"))
-
-
-def test_bad_requests_are_refused_and_the_server_goes_on(servers, wide, tmp_path):
-    server = Server(servers[0].url, 30)
-    with remote(wide[0], servers[0], weights_dir=tmp_path) as engine, pytest.raises(PlaitError, match="--weights-dir"):
+def test_bad_requests_are_refused_and_the_server_goes_on(whole, wide, tmp_path):
+    server = Server(whole.url, 30)
+    with remote(wide[0], whole, weights_dir=tmp_path) as engine, pytest.raises(PlaitError, match="--weights-dir"):
         engine.load(trained(wide[1], 7))
     with pytest.raises(PlaitError, match="cannot see"):
         server.post("/weights", version=1, checksum="", source={"folder": ".."})
-    with remote(wide[0], servers[0]) as engine:
+    with remote(wide[0], whole) as engine:
         engine.load(wide[1])
         good = {"checksum": server.info()["checksum"], "prompt": [5], "sampling": {"max_new_tokens": 2}, "seeds": [[0]]}
         for change, message in [
@@ -208,23 +170,23 @@ def test_bad_requests_are_refused_and_the_server_goes_on(servers, wide, tmp_path
         assert len(server.post("/generate", **good)) == 1
 
 
-def test_a_server_with_another_model_or_numerics_is_named(servers, wide):
+def test_a_server_with_another_model_or_numerics_is_named(whole, wide):
     model = wide[0]
     with pytest.raises(PlaitError, match="serves another model: its layers is 2, not 3"):
-        remote(dataclasses.replace(model, config=dataclasses.replace(model.config, layers=3)), servers[0])
+        remote(dataclasses.replace(model, config=dataclasses.replace(model.config, layers=3)), whole)
     with pytest.raises(PlaitError, match="runs with --numerics exact"):
-        remote(model, servers[0], numerics="native")
+        remote(model, whole, numerics="native")
 
 
-def test_a_server_that_hangs_is_named_after_the_stated_time(servers, wide):
-    with remote(wide[0], servers[0], timeout=3) as engine:
+def test_a_server_that_hangs_is_named_after_the_stated_time(whole, wide):
+    with remote(wide[0], whole, timeout=3) as engine:
         engine.load(wide[1])
-        servers[0].process.send_signal(signal.SIGSTOP)
+        whole.process.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(PlaitError, match="no progress for 3 s"):
                 finish(engine, [5, 6])
         finally:
-            servers[0].process.send_signal(signal.SIGCONT)
+            whole.process.send_signal(signal.SIGCONT)
 
 
 @contextmanager
@@ -249,12 +211,12 @@ def test_an_address_without_a_server_of_ours_is_named(wide):
             run.serve(run.ServeSettings(model=str(wide[0].folder), port=port))
 
 
-def test_a_killed_servers_work_is_done_elsewhere_or_on_its_return_with_fresh_values(servers, wide, embedded, tmp_path):
+def test_a_killed_servers_work_is_done_elsewhere_or_on_its_return_with_fresh_values(whole, wide, embedded, tmp_path):
     options, params = ("--kv-folder", tmp_path, "--kv-host-gib", 0.001, "--cache-tokens", 224), trained(wide[1])
     with closing(Serving(wide[0], *options)) as killed, remote(wide[0], killed) as engine:
         drawn(engine, params)
         engine.load(params)
-        with remote(wide[0], killed, servers[0]) as pair:
+        with remote(wide[0], killed, whole) as pair:
             asked = {"n": 4, "sampling": rollout.Sampling(50, 0.8)}
             groups = pair.sample(params, PROMPTS, on_completion=lambda _: killed.process.kill(), **asked)
             assert pair.up == {pair.servers[1]}
@@ -273,3 +235,52 @@ def test_a_killed_servers_work_is_done_elsewhere_or_on_its_return_with_fresh_val
         with pytest.raises(PlaitError, match="No server has come back within 1 s"):
             drawn(engine, wide[1])
     assert restarted.process.returncode == 128 + signal.SIGTERM and not any(tmp_path.iterdir())
+
+
+class TestBesidePrefillAndDecode:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def servers(whole, wide):
+        """The two without a token live no longer than they must, as NIXL keeps a core busy in each."""
+        with ExitStack() as stack:
+            pair = [stack.enter_context(closing(Serving(wide[0], "--role", role))) for role in ("prefill", "decode")]
+            yield whole, *pair
+
+    def test_prefill_and_decode_give_one_engines_samples_and_kv_really_moves(self, servers, wide, embedded):
+        whole, prefill, decode = servers
+        with remote(wide[0], prefill, decode) as engine:
+            for params in (wide[1], trained(wide[1])):
+                assert drawn(engine, params) == drawn(embedded, params)
+        whole_pages = 2 * sum(len(prompt) // 16 for prompt in PROMPTS)
+        assert decode.count("nixl_bytes_transferred_sum") >= whole_pages * 8192
+        assert decode.count("external_prefix_cache_hits_total") >= (whole_pages - 2) * 16
+        with pytest.raises(PlaitError, match="at least one of each"):
+            remote(wide[0], whole, prefill)
+
+    def test_groups_are_spread_over_servers_and_none_is_split(self, servers, wide, embedded):
+        def finished():
+            return [server.count("request_success_total") for server in servers]
+
+        before = finished()
+        with remote(wide[0], *servers) as engine:
+            assert drawn(engine, wide[1], n=7) == drawn(embedded, wide[1], n=7)
+        whole, prefills, decodes = (now - then for now, then in zip(finished(), before, strict=True))
+        assert whole and prefills and (whole, decodes) == (7 * (len(PROMPTS) - prefills), (7 + 1) * prefills)
+
+    def test_a_token_guards_every_route_and_without_one_web_pages_are_kept_out(self, servers, wide, monkeypatch):
+        guarded, unguarded = servers[:2]
+        for method, route in [("POST", "/weights"), ("POST", "/generate"), ("POST", "/prefill"), ("GET", "/info")]:
+            assert [guarded.ask(method, route, "{}", **h)[0] for h in ({}, {"Authorization": "Bearer wrong"})] == [
+                401,
+                401,
+            ]
+        assert guarded.ask("GET", "/health")[0] == unguarded.ask("GET", "/info")[0] == 200
+        assert unguarded.ask("GET", "/info", Host="pages.example")[0] == 403
+        assert unguarded.ask("POST", "/weights", "{}", Origin="https://pages.example")[0] == 403
+        assert unguarded.ask("POST", "/weights", **{"Content-Length": str(1 << 30)})[0] == 413
+
+        monkeypatch.delenv("PLAIT_TOKEN")
+        with pytest.raises(PlaitError, match="needs its token in PLAIT_TOKEN"):
+            remote(wide[0], guarded)
+        with pytest.raises(PlaitError, match="needs a token"):
+            run.serve(run.ServeSettings(model=str(wide[0].folder), host="0.0.0.0"))
