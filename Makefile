@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
+# Compiling uses one core, so test files run side by side.
+PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
 .PHONY: demo test test-oldest lint bench
@@ -11,11 +13,11 @@ demo: .venv/.core
 	$(BIN)/plait train --config examples/year.toml
 
 test: .venv/.dev
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 # The compiler and the kernels once more, on the oldest PyTorch and Triton that plait supports.
 test-oldest: $(OLDEST)/.test
-	$(OLDEST)/bin/pytest tests/fx tests/passes tests/kernels tests/rl/test_step.py
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest tests/fx tests/passes tests/kernels tests/rl/test_step.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -27,6 +29,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.step
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.layouts
+	$(BIN)/python -m benchmarks.soak
 
 $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
