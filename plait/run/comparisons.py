@@ -34,7 +34,7 @@ class _Scored(NamedTuple):
     gradients: dict[str, Tensor]
 
     def exact(self, what: str) -> Comparison:
-        gap = f", by {self.mean_gap * self.tokens / self.differing:.1g} on average" if self.differing else ""
+        gap = f", by {self.mean_gap * self.tokens / self.differing:.1g}" if self.differing else ""
         return Comparison(what, f"{self.differing} of {self.tokens} tokens differ{gap}", not self.differing)
 
     def close(self, what: str, model: models.Model) -> Comparison:
