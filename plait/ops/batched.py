@@ -55,9 +55,9 @@ def pack_rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def per_row(temperature: Tensor | float, targets: Tensor) -> Tensor:
-    """A temperature that broadcasts against targets [..., 1], as float32 [rows, 1]."""
-    return pack_rows(torch.ones_like(targets, dtype=torch.float32) * temperature).contiguous()
+def per_row(temperature: Tensor | float, targets: Tensor, dtype: torch.dtype) -> Tensor:
+    """A temperature that broadcasts against targets [..., 1], as [rows, 1] in float32 or a wider `dtype`."""
+    return pack_rows(widen(torch.ones_like(targets, dtype=dtype)) * temperature).contiguous()
 
 
 def unpack_rows(out: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:

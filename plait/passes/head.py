@@ -41,7 +41,7 @@ def _rule(logprobs: fx.Node) -> str | None:
     entropy = _entropy(logprobs)
     if others := [user for user in logprobs.users if user not in (gather, *draws, *entropy[:2])]:
         raise Miss(f"{name(others[0])} reads it too")
-    if not is_last(dim, logprobs) or shape(index) != [*shape(logprobs)[:-1], "1"]:
+    if not is_last(dim, logprobs) or shape(index) != [*shape(logprobs)[:-1], "1"] or "0" in shape(index):
         raise Miss("the gather does not take one token from each row")
     if not movable([head.product, gather, *draws, *entropy]):
         raise Miss("a tensor is written between the linear and the gather")
@@ -169,7 +169,8 @@ def _fuse_batched(at: fx.Node, head: _Head, index: fx.Node, replaced: list[fx.No
         else:
             hidden = emit(at, step.target, hidden, *rest)  # type: ignore[arg-type]
     rows, targets = (emit(at, batched.pack_rows, x) for x in (hidden, index))
-    node = emit(at, fused.head_logprobs, rows, head.weight, emit(at, batched.per_row, head.temperature, index), targets)
+    temperature = emit(at, batched.per_row, head.temperature, index, value(rows).dtype)
+    node = emit(at, fused.head_logprobs, rows, head.weight, temperature, targets)
     node.meta["source"] = replaced[0].meta["source"]
     for i, old in enumerate(replaced):
         result = pick(node, i, value(node)[i])

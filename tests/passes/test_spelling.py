@@ -1,5 +1,6 @@
 """Plain PyTorch under the default passes. The expected values are always those of the same function, run eagerly."""
 
+import random
 import re
 
 import pytest
@@ -118,6 +119,7 @@ FUSED = {
     "the usual scale": {"scale": 1 / SIZE**0.5},
     "a triangle": {"mask": lambda _: square(True).tril()},
     "a triangle of -inf": {"mask": lambda _: square(-torch.inf).triu(1)},
+    "zeros that are filled": {"mask": lambda _: square(0.0).masked_fill(square(True).tril() == 0, -torch.inf)},
     "a filled triangle": {"mask": lambda _: square(0.0).masked_fill(distances() < 0, -torch.inf)},
 }
 BY_TABLES = {
@@ -150,6 +152,7 @@ MISSED = {
     "a window": ({"mask": lambda _: (distances() >= 0) & (distances() < 3)}, "not the causal one"),
     "one key ahead": ({"mask": lambda _: square(True).tril(1)}, "not the causal one"),
     "ones that are added": ({"mask": lambda _: square(1.0).tril()}, "not the causal one"),
+    "flipped bits": ({"mask": lambda _: ~square(1).triu(1) != 0}, "through bitwise_not"),
     "a soft mask": ({"mask": lambda _: square(-2.0).triu(1)}, "other than 0 and -inf"),
     "a mask from data": ({"mask": lambda a: (distances() >= 0) & (a[0, :, 0] > -9)}, "cannot be proved causal"),
 }
@@ -246,6 +249,7 @@ HEADS_OF = {
     "fewer words": (lambda h, w, i, t: pick(F.linear(h, w)[..., :8].log_softmax(-1), i % 8), "comes from slice"),
     "along time": (lambda h, w, i, t: pick(F.linear(h, w).log_softmax(1), i), "not over the last axis"),
     "fewer targets": (lambda h, w, i, t: pick(F.linear(h, w).log_softmax(-1), i[:, 1:]), "one token from each row"),
+    "no rows": (lambda h, w, i, t: pick(F.linear(h, w)[:, :0].log_softmax(-1), i[:, :0]), "one token from each row"),
     "rounded": (lambda h, w, i, t: pick(F.linear(h, w).half().float().log_softmax(-1), i), "precision|comes from to"),
 }
 
@@ -257,6 +261,26 @@ def test_heads(spelling):
     text = rewritten(lambda hw, *rest: score(*hw, *rest).sin().sum(), *args)
     assert ("head_logprobs" in text) == ("aten.log_softmax" not in text) == (reason is None)
     assert reason is None or re.search(f"log_softmax at .* is left alone, as .*({reason})", text)
+
+
+def test_a_mask_is_fused_only_if_it_equals_the_causal_one():
+    """Random formulas, held against their own values."""
+    rng, fused = random.Random(0), 0
+    for _ in range(40):
+        compare = rng.choice([torch.le, torch.lt, torch.ge, torch.gt])
+        combine = rng.choice([torch.logical_and, torch.logical_or])
+        shift, diagonal, flipped = rng.randint(-1, 1), rng.randint(-1, 1), rng.random() < 0.5
+
+        def mask():
+            return combine(compare(distances() + shift, 0) != flipped, square(1).tril(diagonal))  # noqa: B023
+
+        def f(x):
+            return F.scaled_dot_product_attention(*[usual(x, x[0], x[0])] * 2, x, mask())
+
+        if "rope_attention" in plait.jit(f).lower(torch.ones(1, LENGTH, SIZE)).text():
+            fused += 1
+            assert mask().equal(square(True).tril())
+    assert 5 < fused < 35
 
 
 def language_model(name, **options):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -13,15 +14,18 @@ from plait.passes.spelling.views import CASTS, COPIES, aten, is_tensor
 
 Index = Sequence[Any]
 
+# Every element is a number, and a truth is 0 or 1.
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha: a + alpha * b,
     "sub": lambda a, b, alpha: a - alpha * b,
     **{name: getattr(sympy, name.title()) for name in ("le", "lt", "ge", "gt", "eq", "ne")},
+    "where": lambda condition, a, b: sympy.Piecewise((b, sympy.Eq(condition, 0)), (a, True)),
+    "masked_fill": lambda x, condition, fill: sympy.Piecewise((x, sympy.Eq(condition, 0)), (fill, True)),
+}
+_LOGICAL = {
     **dict.fromkeys(("__and__", "bitwise_and", "logical_and"), sympy.And),
     **dict.fromkeys(("__or__", "bitwise_or", "logical_or"), sympy.Or),
     **dict.fromkeys(("bitwise_not", "logical_not"), sympy.Not),
-    "where": lambda condition, a, b: sympy.Piecewise((a, condition), (b, True)),
-    "masked_fill": lambda x, condition, fill: sympy.Piecewise((fill, condition), (x, True)),
 }
 _FILLED = {f"{prefix}{kind}{suffix}": kind for kind in ("zeros", "ones", "full") for prefix, suffix in
            (("", ""), ("new_", ""), ("", "_like"))}  # fmt: skip
@@ -32,11 +36,8 @@ def require_causal(mask: fx.Node, until: fx.Node) -> None:
     """Raise a `Miss` unless each query sees exactly the keys up to its own."""
     *batch, at, gap = sympy.symbols(f"i:{max(value(mask).ndim, 2)}", integer=True, nonnegative=True)
     reader = _Reader()
-    try:
-        past, future = (reader.element(mask, [*batch, *pair]) for pair in ((at + gap, at), (at, at + gap + 1)))
-    except TypeError:  # sympy's, for arithmetic on a truth that is not known
-        raise Miss("its mask cannot be proved causal") from None
-    if (past, future) != ((sympy.true, sympy.false) if value(mask).dtype == torch.bool else (0, -sympy.oo)):
+    past, future = (reader.element(mask, [*batch, *pair]) for pair in ((at + gap, at), (at, at + gap + 1)))
+    if (past, future) != ((1, 0) if value(mask).dtype == torch.bool else (0, -sympy.oo)):
         raise Miss("its mask is not the causal one")
     if not movable([*reader.read, until]):
         raise Miss("a tensor is written after its mask is begun")
@@ -47,9 +48,9 @@ class _Reader:
         self.read: list[fx.Node] = []
 
     def element(self, node: Any, index: Index) -> Any:
-        """`node[index]`, with broadcasting."""
+        """`node[index]` as a number, with broadcasting."""
         if not isinstance(node, fx.Node):
-            return sympy.sympify(int(node) if isinstance(node, float) and node.is_integer() else node)
+            return sympy.sympify(int(node) if float(node).is_integer() else node)
         if node.op == "placeholder":
             raise Miss(f"its mask depends on {name(node)}. Use is_causal=True, and pad on the right without a mask")
         self.read.append(node)
@@ -57,7 +58,8 @@ class _Reader:
         if is_tensor(node) and hasattr(node.target, "tags"):
             sizes = shape(node)
             own = zip(sizes, index[len(index) - len(sizes) :], strict=True)
-            found = self._element(node, [sympy.Integer(0) if size == "1" else i for size, i in own])
+            with suppress(TypeError):  # sympy's, for a comparison with NaN
+                found = self._element(node, [sympy.Integer(0) if size == "1" else i for size, i in own])
         if found is None:
             raise Miss(f"its mask cannot be proved causal through {name(node)}")
         return _as_dtype(found, value(node).dtype)
@@ -67,6 +69,8 @@ class _Reader:
         if kind in _FILLED:
             fill = {"zeros": 0, "ones": 1}.get(_FILLED[kind], args[2 if kind == "new_full" else 1 % len(args)])
             return self.element(fill, [])
+        if kind in _LOGICAL and value(node).dtype == torch.bool:
+            return _LOGICAL[kind](*(sympy.Ne(self.element(operand, index), 0) for operand in args))
         if kind in _ELEMENTWISE:
             return _ELEMENTWISE[kind](*(self.element(operand, index) for operand in args))
         if node.target in (aten.arange.default, aten.arange.start) and value(node).dtype in _WHOLE:
@@ -75,7 +79,7 @@ class _Reader:
             return self.element(args[0], index)
         if kind in ("tril", "triu"):
             kept = (operator.le if kind == "tril" else operator.ge)(index[-1] - index[-2], self.element(args[1], []))
-            return sympy.Piecewise((_number(self.element(args[0], index)), kept), (0, True))
+            return sympy.Piecewise((self.element(args[0], index), kept), (0, True))
         if kind in ("view", "reshape", "unsqueeze") and node.target is not aten.view.dtype:
             return self._without_ones(node, args[0], index)
         if kind == "index" and None not in args[1] and len(args[1]) == value(args[0]).ndim:
@@ -101,8 +105,8 @@ class _Reader:
         free = sympy.Dummy(integer=True, nonnegative=True)
         if kind == "slice" and args[2] in (0, None) and args[4] == 1:
             return self.element(args[0], index)
-        if kind == "cumsum" and not _number(at(args[0], args[1], free)).free_symbols:
-            return _number(at(args[0], args[1], free)) * (index[args[1]] + 1)
+        if kind == "cumsum" and not at(args[0], args[1], free).free_symbols:
+            return at(args[0], args[1], free) * (index[args[1]] + 1)
         if kind == "diff" and args[1] == 1 and args[3] and shape(args[3])[args[2]] == "1" and args[4] is None:
             x, dim = args[0], args[2]
             first = at(x, dim, 0) - at(args[3], dim, 0)
@@ -115,9 +119,9 @@ def _number(x: Any) -> Any:
 
 
 def _as_dtype(x: Any, dtype: torch.dtype) -> Any:
-    if dtype == torch.bool:
-        return sympy.Ne(x, 0) if isinstance(x, sympy.Expr) else x
     x = _number(x)
+    if dtype == torch.bool:
+        return _number(sympy.Ne(x, 0))
     if not (x.is_integer if dtype in _WHOLE else x in (0, 1) or (x == -sympy.oo and dtype.is_floating_point)):
         raise Miss("its mask cannot be proved causal: it holds numbers other than 0 and -inf")
     return x
