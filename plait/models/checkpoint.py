@@ -38,7 +38,7 @@ def load(
 
 def describe(name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Model:
     """The model without its weights. By default it computes in float32 on a CPU and in bfloat16 on a GPU."""
-    folder = _fetch(name, COMPANIONS)
+    folder = fetch(name, COMPANIONS)
     on_cpu = torch.device(device or default_device()).type == "cpu"
     dtype = dtype or (torch.float32 if on_cpu else torch.bfloat16)
     return Model(read_config(folder), dtype, _stop_tokens(folder), folder)
@@ -50,7 +50,7 @@ def load_params(
     """Account for every tensor, and read this rank's part of each. All ranks of `mesh` call it."""
     check_mesh(config, mesh)
     mesh.connect()
-    folder = _fetch(name, ("*.json", "model*.safetensors"))
+    folder = fetch(name, ("*.json", "model*.safetensors"))
     wanted, structure = tree.flatten(specs(config))
     found = _index(folder)
     head = found.pop("lm_head.weight", None) if config.tied else None
@@ -202,7 +202,7 @@ def _index(folder: Path) -> dict[str, Path]:
     return {name: path for name, path in found.items() if not name.endswith("rotary_emb.inv_freq")}
 
 
-def _fetch(name: str | Path, patterns: tuple[str, ...]) -> Path:
+def fetch(name: str | Path, patterns: tuple[str, ...]) -> Path:
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download

@@ -46,7 +46,7 @@ class Runner:
         record: bool = False,
     ) -> None:
         weights, device = tree.map(kernels.constant, model.cast(params)), params.embedding.device
-        spread = _cache_layout(model, mesh, len(cache[0].keys))
+        spread = cache_layout(model, mesh, len(cache[0].keys))
         whole = tree.map(lambda pages: Sharded(pages, spread), cache) if mesh.size > mesh.dp else cache
 
         def run(tick: Any) -> tuple[Any, ...]:  # holds no reference to self, so dropping self frees all
@@ -87,13 +87,13 @@ def check_weights(model: Model, params: Params[Tensor], mesh: Mesh) -> None:
         raise PlaitError(f"These parameters are spread over {theirs}. Give the engine a mesh of as many ranks.")
 
 
-def _cache_layout(model: Model, mesh: Mesh, pages: int) -> Layout:
+def cache_layout(model: Model, mesh: Mesh, pages: int) -> Layout:
     shape = pages, PAGE_SIZE, model.config.kv_heads, model.config.head_size
     return layout(mesh, shape, (None, None, "kv_heads", None), stored=False)
 
 
 def own_kv_heads(model: Model, mesh: Mesh) -> int:
-    heads = _cache_layout(model, mesh, 1).box()[2]
+    heads = cache_layout(model, mesh, 1).box()[2]
     return heads.stop - heads.start
 
 

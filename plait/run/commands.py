@@ -52,7 +52,7 @@ def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]
     """The run, to be driven by `step()` and `finish()`. However the block ends, its finished steps are saved."""
     with (
         Display(console) as display,
-        _ranks(settings, display) as (signals, crew),
+        ranks(settings, display) as (signals, crew),
         Rewards(settings, display.say) as rewards,
     ):
         data = _checked(settings.data, rewards)
@@ -69,7 +69,7 @@ def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]
 def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str, Any]:
     """The mean `reward` of greedy completions over all `count` rows. Progress goes to standard error by default."""
     display = Display(console or Console(stderr=True))
-    with display, _ranks(settings, display) as (_, crew), Rewards(settings, display.say) as rewards:
+    with display, ranks(settings, display) as (_, crew), Rewards(settings, display.say) as rewards:
         data = _checked(settings.data, rewards)
         sampler = _sampler(settings, rewards, display, crew)
         from plait.run.trainer import Trainer
@@ -82,7 +82,7 @@ def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str
 def serve(settings: ServeSettings, console: Console | None = None) -> None:
     """Run a rollout server until Ctrl-C or SIGTERM."""
     with Display(console) as display, Signals(display.stop_soon):
-        _announce(settings, display)
+        announce(settings, display)
         from plait.run import server
 
         server.serve(settings, display)
@@ -94,14 +94,14 @@ def _checked(path: Path, rewards: Rewards) -> Data:
     return data
 
 
-def _announce(settings: EngineSettings, display: Display) -> None:
+def announce(settings: EngineSettings, display: Display) -> None:
     if settings.model.startswith(("/", ".", "~")) and not Path(settings.model).is_dir():
         raise PlaitError(f"Cannot find the model's folder {settings.model}.")
     display.say(f"Loading {settings.model}")
 
 
 @contextmanager
-def _ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, Callable[[], "Crew"]]]:
+def ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, Callable[[], "Crew"]]]:
     """The signals, and a function that gives the crew. Under torchrun, only the first rank ever gets past this."""
     with Signals(display.stop_soon) as signals, ExitStack() as stack:
 
@@ -122,7 +122,7 @@ def _ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, 
 
 
 def _sampler(settings: EvalSettings, rewards: Rewards, display: Display, crew: Callable[[], "Crew"]) -> "Sampler":
-    _announce(settings, display)
+    announce(settings, display)
     from plait.run.sampler import Sampler
 
     return Sampler(settings, rewards, display, crew())

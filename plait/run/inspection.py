@@ -1,13 +1,13 @@
 """The settings of `plait graph` and `plait profile`: those of a run that shape its programs, and a few of their own."""
 
-# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+# ruff: noqa: RUF009 (`declare` returns a dataclass field)
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from plait.errors import PlaitError
-from plait.run.settings import Setting, Settings, _setting
+from plait.run.settings import Setting, Settings, declare
 
 SHARED = (
     *("model", "numerics", "strict", "tp", "cp", "dp", "ep", "overlap", "rollout_tp", "rollout_cp", "rollout_ep"),
@@ -22,10 +22,10 @@ class StepSettings(Settings):
 
     TAKEN: ClassVar[tuple[str, ...]] = SHARED
 
-    data: Any = _setting("", None)
-    reward: Any = _setting("", ())
-    out: Any = _setting("", None)
-    prompt_tokens: int = _setting("The tokens in each prompt.", 256, least=1)
+    data: Any = declare("", None)
+    reward: Any = declare("", ())
+    out: Any = declare("", None)
+    prompt_tokens: int = declare("The tokens in each prompt.", 256, least=1)
 
     @classmethod
     def declared(cls) -> list[Setting]:
@@ -39,11 +39,11 @@ class GraphSettings(StepSettings):
 
     TAKEN = ("model", "out", "target", "inductor", *SHARED[1:])
 
-    out: Path = _setting("The folder for the page and the text files.", metavar="DIR")
-    target: str | None = _setting(
+    out: Path = declare("The folder for the page and the text files.", metavar="DIR")
+    target: str | None = declare(
         "Such as cpu, cuda:sm_90 or rocm:gfx942.", None, metavar="TARGET", unset="this machine"
     )
-    inductor: bool = _setting("Also generate Inductor's code, if the target is this machine.", False)
+    inductor: bool = declare("Also generate Inductor's code, if the target is this machine.", False)
 
     @classmethod
     def load(cls, config: str | Path | None = None, **overrides: Any) -> Self:
@@ -58,11 +58,11 @@ class ProfileSettings(StepSettings):
 
     TAKEN = ("model", "trace", "repeats", *SHARED[1:], "engine", "engine_timeout", "weights_dir", "rank_timeout")
 
-    trace: Path = _setting("The trace, for Perfetto.", Path("plait-trace.json.gz"), metavar="FILE.json.gz")
-    repeats: int = _setting("Timed steps, after one that compiles.", 3, least=1)
-    prompts_per_step: int = _setting("Prompts in a step.", 4, least=1)
-    prompt_tokens: int = _setting("The tokens in each prompt.", 48, least=1)
-    max_new_tokens: int = _setting("The tokens in each completion.", 32, least=1)
+    trace: Path = declare("The trace, for Perfetto.", Path("plait-trace.json.gz"), metavar="FILE.json.gz")
+    repeats: int = declare("Timed steps, after one that compiles.", 3, least=1)
+    prompts_per_step: int = declare("Prompts in a step.", 4, least=1)
+    prompt_tokens: int = declare("The tokens in each prompt.", 48, least=1)
+    max_new_tokens: int = declare("The tokens in each completion.", 32, least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,7 +21,7 @@ from plait import models, rollout
 from plait.errors import PlaitError
 from plait.fx.summary import Table, flop, size
 from plait.run import files
-from plait.run.commands import _announce, _ranks
+from plait.run.commands import announce, ranks
 from plait.run.crew import Crew
 from plait.run.display import Display
 from plait.run.inspection import ProfileSettings
@@ -74,8 +74,8 @@ class Profile:
 
 def profile(settings: ProfileSettings, console: Console | None = None) -> Profile:
     """Progress goes to `console`, by default on standard error."""
-    with Display(console or Console(stderr=True)) as display, _ranks(settings, display) as (_, make_crew):
-        _announce(settings, display)
+    with Display(console or Console(stderr=True)) as display, ranks(settings, display) as (_, make_crew):
+        announce(settings, display)
         model, device, new = models.describe(settings.model), default_device(), settings.max_new_tokens
         if settings.prompt_tokens + new > model.config.context:
             raise PlaitError(

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from plait import models, optim, rl, rollout, sharding, tree
+from plait import models, rl, rollout, sharding, tree
 from plait.fx import Lowered, flops, jit
-from plait.models.checkpoint import _fetch
+from plait.models.checkpoint import fetch
 from plait.models.config import read_config
 from plait.ops import Cache
 from plait.rl.packing import TOKEN_BUDGET
 from plait.rollout.decode import PAGE_SIZE, Segment, make_tick
-from plait.rollout.runner import _cache_layout, compile_decode
+from plait.rollout.runner import cache_layout, compile_decode
 from plait.run import engines, layouts
 from plait.run.inspection import GraphSettings, StepSettings
 from plait.run.settings import OVERLAP
+from plait.run.trainer import recipe
 from plait.sharding import Mesh
 from plait.sharding.splits import map_whole
 from plait.target import Target, default_device
@@ -27,7 +28,7 @@ from plait.torch_private import without_data
 def lower_both(settings: GraphSettings) -> Iterator[tuple[Lowered, str]]:
     """Each with a sentence on the sizes for which its costs are given."""
     target = Target.parse(settings.target) if settings.target else Target.of(default_device())
-    config = read_config(_fetch(settings.model, ("config.json",)))
+    config = read_config(fetch(settings.model, ("config.json",)))
     model = models.Model(config, torch.float32 if target.backend == "cpu" else torch.bfloat16)
     trainer, sampler = layouts.meshes(settings)
     for mesh in trainer, sampler:
@@ -71,12 +72,10 @@ def _keys(batch: rl.Batch) -> float:
 def _update(settings: StepSettings, model: models.Model, mesh: Mesh, target: Target) -> tuple[Lowered, str]:
     budget = settings.token_budget or TOKEN_BUDGET["cpu" if target.backend == "cpu" else "cuda"]
     batch = _pack(settings, budget, mesh)
-    optimizer = optim.chain(optim.clip_by_global_norm(settings.max_grad_norm), optim.adamw(settings.lr))
+    optimizer, update = recipe(settings, model)
     with without_data():
         state = rl.State.create(_params(model, torch.float32), optimizer)
         reference = _params(model, model.dtype) if settings.beta else None
-    objective = rl.Objective(model, kind=settings.loss, beta=settings.beta)
-    update = engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
     lowered = update.lower(state, batch, reference, mesh=mesh, target=str(target))
     halves = batch.like if isinstance(batch.like, tuple) else (batch.like,)
     tokens = sum(len(half.tokens) for half in halves)
@@ -90,7 +89,7 @@ def _decode(settings: StepSettings, model: models.Model, mesh: Mesh, target: Tar
     count = min(prompts * settings.group_size, rollout.Limits().max_running)
     tick = make_tick([Segment([0], position, [0] * (position // PAGE_SIZE + 1), (1.0, 0.0))] * count)
     tokens = settings.cache_tokens or prompts * settings.prompt_tokens + count * settings.max_new_tokens
-    spread = _cache_layout(model, mesh, 2 + -(-tokens // PAGE_SIZE))
+    spread = cache_layout(model, mesh, 2 + -(-tokens // PAGE_SIZE))
 
     def part(layout: sharding.Layout) -> Any:
         return torch.empty([span.stop - span.start for span in layout.box()], dtype=model.dtype)

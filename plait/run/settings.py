@@ -1,6 +1,6 @@
 """Every setting, declared once. The command line, the TOML file and the manual's table follow from these classes."""
 
-# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+# ruff: noqa: RUF009 (`declare` returns a dataclass field)
 
 import dataclasses
 import difflib
@@ -103,7 +103,7 @@ class Setting:
         return dataclasses.replace(self, kind=self.item, default=MISSING).check(item, label)
 
 
-def _setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
+def declare(help: str, default: Any = MISSING, **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
@@ -111,21 +111,21 @@ def _setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
 class EngineSettings:
     """What every command takes that starts an engine."""
 
-    model: str = _setting("A Hugging Face id, or a folder with a checkpoint.", metavar="ID_OR_DIR")
-    numerics: str = _setting(
+    model: str = declare("A Hugging Face id, or a folder with a checkpoint.", metavar="ID_OR_DIR")
+    numerics: str = declare(
         "Bit for bit, or the vendor's kernels and vLLM's stock model.", "exact", choices=("exact", "native")
     )
-    strict: bool = _setting("Make a log-probability mismatch or a kernel fallback an error.", False, may_change=True)
-    cache_tokens: int | None = _setting(
+    strict: bool = declare("Make a log-probability mismatch or a kernel fallback an error.", False, may_change=True)
+    cache_tokens: int | None = declare(
         "The size of the sampler's KV cache.", None, unset="by memory", least=1, may_change=True
     )
-    kv_host_gib: float = _setting("Host memory into which vLLM's KV cache overflows.", 0.0, least=0, may_change=True)
-    kv_folder: list[str] | None = _setting(
+    kv_host_gib: float = declare("Host memory into which vLLM's KV cache overflows.", 0.0, least=0, may_change=True)
+    kv_folder: list[str] | None = declare(
         "A folder into which that overflows. Repeat it for several drives.", None, metavar="DIR", may_change=True
     )
-    kv_folder_gib: float = _setting("The most that all KV folders hold together.", 16.0, above=0, may_change=True)
-    kv_direct: bool = _setting("Reach the KV folders by GPUDirect Storage, past the host.", False, may_change=True)
-    weights_dir: Path | None = _setting(
+    kv_folder_gib: float = declare("The most that all KV folders hold together.", 16.0, above=0, may_change=True)
+    kv_direct: bool = declare("Reach the KV folders by GPUDirect Storage, past the host.", False, may_change=True)
+    weights_dir: Path | None = declare(
         "A folder shared by trainer and servers, for the weights.",
         None,
         metavar="DIR",
@@ -160,75 +160,73 @@ class EngineSettings:
 class ServeSettings(EngineSettings):
     """What `plait serve` takes."""
 
-    host: str = _setting("The address to listen on. Any but loopback needs PLAIT_TOKEN.", "127.0.0.1", metavar="HOST")
-    port: int = _setting("The port. 0 takes a free one.", 8000, least=0, most=65535)
-    role: str = _setting("Do all of a request, or one half.", "both", choices=("both", "prefill", "decode"))
-    kv_host_buffer: bool = _setting("Hand KV over through host memory, where NIXL cannot reach the GPUs.", False)
+    host: str = declare("The address to listen on. Any but loopback needs PLAIT_TOKEN.", "127.0.0.1", metavar="HOST")
+    port: int = declare("The port. 0 takes a free one.", 8000, least=0, most=65535)
+    role: str = declare("Do all of a request, or one half.", "both", choices=("both", "prefill", "decode"))
+    kv_host_buffer: bool = declare("Hand KV over through host memory, where NIXL cannot reach the GPUs.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings(EngineSettings):
     """What `plait eval` takes."""
 
-    data: Path = _setting("The prompts: JSON Lines, JSON, CSV, TSV, Parquet, or hf:NAME:SPLIT.")
-    reward: list[str | Callable[..., Any]] = _setting(
+    data: Path = declare("The prompts: JSON Lines, JSON, CSV, TSV, Parquet, or hf:NAME:SPLIT.")
+    reward: list[str | Callable[..., Any]] = declare(
         "exact, math or FILE.py:FUNC. Repeat it to sum several.", metavar="REWARD", functions=True
     )
-    prompt_field: str = _setting("The column that holds the prompt.", "prompt", metavar="NAME")
-    answer_field: str = _setting("The column that holds the right answer.", "answer", metavar="NAME")
-    prompt_template: str | None = _setting(
+    prompt_field: str = declare("The column that holds the prompt.", "prompt", metavar="NAME")
+    answer_field: str = declare("The column that holds the right answer.", "answer", metavar="NAME")
+    prompt_template: str | None = declare(
         "Make the prompt from this, with each {column} filled in.", None, metavar="TEXT"
     )
-    system_prompt: str | None = _setting("Put this system message first. It implies --chat.", None, metavar="TEXT")
-    chat: bool = _setting("Send a prompt that is text as a user's message, through the chat template.", False)
-    max_new_tokens: int = _setting("The most tokens in a completion.", 512, least=1)
-    reward_weight: list[float] | None = _setting(
+    system_prompt: str | None = declare("Put this system message first. It implies --chat.", None, metavar="TEXT")
+    chat: bool = declare("Send a prompt that is text as a user's message, through the chat template.", False)
+    max_new_tokens: int = declare("The most tokens in a completion.", 512, least=1)
+    reward_weight: list[float] | None = declare(
         "A reward's weight in the sum. Give one for each.", None, metavar="X", unset="1", item=float
     )
-    reward_per: list[str] | None = _setting(
+    reward_per: list[str] | None = declare(
         "What one call of your reward gets. Give one for all, or one for each.",
         None,
         unset="step",
         choices=("step", "group", "completion"),
         may_change=True,
     )
-    reward_workers: int | None = _setting(
+    reward_workers: int | None = declare(
         "Processes for the calls per group or completion.", None, unset="the cores, up to 8", least=1, may_change=True
     )
-    reward_timeout: float = _setting(
+    reward_timeout: float = declare(
         "The limit on one call of a reward.", 300.0, metavar="SECONDS", above=0, may_change=True
     )
-    engine: str = _setting(
+    engine: str = declare(
         "The sampler. Put commas between several servers.",
         "auto",
         choices=("auto", "embedded", "vllm", URL),
         may_change=True,
     )
-    engine_timeout: float = _setting(
+    engine_timeout: float = declare(
         "How long a server may show no progress.", 120.0, metavar="SECONDS", above=0, most=86400, may_change=True
     )
-    tp: int = _setting("Ranks that share each layer's heads, MLP and vocabulary.", 1, least=1, may_change=True)
-    cp: int = _setting("Ranks that share the tokens of each sequence.", 1, least=1, may_change=True)
-    ep: int = _setting(
-        "Ranks that share each layer's experts, and the batch as --dp's do.", 1, least=1, may_change=True
-    )
-    overlap: str = _setting(
+    tp: int = declare("Ranks that share each layer's heads, MLP and vocabulary.", 1, least=1, may_change=True)
+    cp: int = declare("Ranks that share the tokens of each sequence.", 1, least=1, may_change=True)
+    ep: int = declare("Ranks that share each layer's experts, and the batch as --dp's do.", 1, least=1, may_change=True)
+    overlap: str = declare(
         "Hide the experts' traffic behind half a batch. auto: where it leaves a machine.",
         "auto",
         choices=tuple(OVERLAP),
         may_change=True,
     )
-    dp: int | None = _setting(
+    dp: int | None = declare(
         "Ranks that share the batch and the state.",
         None,
         unset="1, or torchrun's other ranks",
         least=1,
         may_change=True,
     )
-    rollout_tp: int | None = _setting("The sampler's --tp.", None, unset="as --tp", least=1, may_change=True)
-    rollout_ep: int | None = _setting("The sampler's --ep.", None, unset="as --ep", least=1, may_change=True)
-    rollout_cp: int = _setting("The sampler's --cp. The other ranks sample side by side.", 1, least=1, may_change=True)
-    rank_timeout: float = _setting(
+    rollout_tp: int | None = declare("The sampler's --tp.", None, unset="as --tp", least=1, may_change=True)
+    rollout_ep: int | None = declare("The sampler's --ep.", None, unset="as --ep", least=1, may_change=True)
+    rollout_cp: int = declare("The sampler's --cp. The other ranks sample side by side.", 1, least=1, may_change=True)
+    rank_timeout: float = declare(
         "How long a rank may give no sign of life.", 60.0, metavar="SECONDS", least=3, most=86400, may_change=True
     )
 
@@ -245,36 +243,36 @@ class EvalSettings(EngineSettings):
 class Settings(EvalSettings):
     """What `plait train` takes."""
 
-    out: Path = _setting("The run folder. The same command continues the run in it.", metavar="DIR", may_change=True)
-    eval_data: Path | None = _setting("Held-out prompts, evaluated before the first step and after the last.", None)
-    steps: int = _setting("The step at which the run ends.", 100, least=1, may_change=True)
-    prompts_per_step: int = _setting("Prompts in a step.", 8, least=1)
-    group_size: int = _setting("Completions of each prompt.", 8, least=2)
-    temperature: float = _setting("The sampling temperature.", 1.0, above=0)
-    ignore_eos: bool = _setting("Sample on past stop tokens, so that all completions are equally long.", False)
-    seed: int = _setting("Decides the data order and every sample.", 0, least=0)
-    loss: str = _setting("Average over the step's tokens, or per completion first.", "dapo", choices=("dapo", "grpo"))
-    beta: float = _setting("The weight of the KL penalty against the base model.", 0.0, least=0)
-    importance_cap: float = _setting("With --numerics native, the largest weight of a token.", 3.0, least=1)
-    lr: float = _setting("AdamW's learning rate.", 1e-6, least=0)
-    weight_decay: float = _setting("AdamW's weight decay.", 0.0, least=0)
-    max_grad_norm: float = _setting("The norm to which the gradient is clipped.", 1.0, above=0)
-    token_budget: int | None = _setting(
+    out: Path = declare("The run folder. The same command continues the run in it.", metavar="DIR", may_change=True)
+    eval_data: Path | None = declare("Held-out prompts, evaluated before the first step and after the last.", None)
+    steps: int = declare("The step at which the run ends.", 100, least=1, may_change=True)
+    prompts_per_step: int = declare("Prompts in a step.", 8, least=1)
+    group_size: int = declare("Completions of each prompt.", 8, least=2)
+    temperature: float = declare("The sampling temperature.", 1.0, above=0)
+    ignore_eos: bool = declare("Sample on past stop tokens, so that all completions are equally long.", False)
+    seed: int = declare("Decides the data order and every sample.", 0, least=0)
+    loss: str = declare("Average over the step's tokens, or per completion first.", "dapo", choices=("dapo", "grpo"))
+    beta: float = declare("The weight of the KL penalty against the base model.", 0.0, least=0)
+    importance_cap: float = declare("With --numerics native, the largest weight of a token.", 3.0, least=1)
+    lr: float = declare("AdamW's learning rate.", 1e-6, least=0)
+    weight_decay: float = declare("AdamW's weight decay.", 0.0, least=0)
+    max_grad_norm: float = declare("The norm to which the gradient is clipped.", 1.0, above=0)
+    token_budget: int | None = declare(
         "Tokens in a micro-batch. Lower it to save memory.", None, unset="by device", least=1, may_change=True
     )
-    activation_gib: float | None = _setting(
+    activation_gib: float | None = declare(
         "Memory for activations, past which layers are computed again.",
         None,
         unset="by memory",
         least=0,
         may_change=True,
     )
-    log_to: list[str] | None = _setting(
+    log_to: list[str] | None = declare(
         "Also send the metrics there. Repeat it for both.", None, choices=("tensorboard", "wandb"), may_change=True
     )
-    save_every: int | None = _setting("Also save a checkpoint every N steps.", None, least=1, may_change=True)
-    save_minutes: float = _setting("The longest time between checkpoints.", 10.0, above=0, may_change=True)
-    keep_checkpoints: int = _setting("How many of the newest checkpoints stay.", 2, least=1, may_change=True)
+    save_every: int | None = declare("Also save a checkpoint every N steps.", None, least=1, may_change=True)
+    save_minutes: float = declare("The longest time between checkpoints.", 10.0, above=0, may_change=True)
+    keep_checkpoints: int = declare("How many of the newest checkpoints stay.", 2, least=1, may_change=True)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

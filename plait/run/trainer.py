@@ -10,11 +10,22 @@ from torch import Tensor
 
 from plait import models, optim, rl, rollout
 from plait.errors import PlaitError
+from plait.fx import Jitted
 from plait.run import checkpoints, engines, layouts
 from plait.run.settings import OVERLAP, EvalSettings, Settings
 from plait.sharding import world
 
 OUT_OF_MEMORY = "ran out of memory in the update"
+
+
+def recipe(settings: Settings, model: models.Model) -> tuple[optim.Optimizer, Jitted]:
+    """The optimizer, and the update that uses it."""
+    optimizer = optim.chain(
+        optim.clip_by_global_norm(settings.max_grad_norm),
+        optim.adamw(settings.lr, weight_decay=settings.weight_decay),
+    )
+    objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
+    return optimizer, engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
 
 
 class Trainer:
@@ -46,14 +57,10 @@ class Trainer:
         settings, model = self.settings, self.model
         assert isinstance(settings, Settings)
         self.load()
-        optimizer = optim.chain(
-            optim.clip_by_global_norm(settings.max_grad_norm),
-            optim.adamw(settings.lr, weight_decay=settings.weight_decay),
-        )
+        optimizer, update = recipe(settings, model)
         self.reference = model.cast(self.state.params) if settings.beta else None
         self.state, self.applied = rl.State.create(self.state.params, optimizer), 0
-        objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
-        self.update = self.update or engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
+        self.update = self.update or update
 
     def check_engine(self, prompt: Sequence[int]) -> None:
         engines.check_agreement(self.engine, self.model, self.state.params, prompt, self.settings.max_new_tokens)

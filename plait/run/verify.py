@@ -1,6 +1,6 @@
 """`plait verify`: its settings, and the table that it prints. The comparisons are in `plait.run.comparisons`."""
 
-# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+# ruff: noqa: RUF009 (`declare` returns a dataclass field)
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from plait.errors import PlaitError
-from plait.run.commands import _announce, _ranks
+from plait.run.commands import announce, ranks
 from plait.run.display import Display
 from plait.run.inspection import StepSettings
-from plait.run.settings import _setting
+from plait.run.settings import declare
 from plait.run.text import printable
 
 
@@ -28,8 +28,8 @@ class VerifySettings(StepSettings):
         *("cache_tokens", "activation_gib", "weights_dir", "engine_timeout", "rank_timeout"),
     )
 
-    kernels: list[str] | None = _setting("Run this first: it registers kernels of your own.", None, metavar="FILE.py")
-    tokens: int = _setting("Tokens to sample for each of six completions.", 12, least=2)
+    kernels: list[str] | None = declare("Run this first: it registers kernels of your own.", None, metavar="FILE.py")
+    tokens: int = declare("Tokens to sample for each of six completions.", 12, least=2)
 
 
 class Comparison(NamedTuple):
@@ -55,8 +55,8 @@ def verify(settings: VerifySettings, console: Console | None = None) -> Verdict:
     for path in settings.kernels or ():
         if not Path(path).is_file():
             raise PlaitError(f"Cannot find --kernels {path}.")
-    with Display(console) as display, _ranks(settings, display) as (_, crew):
-        _announce(settings, display)
+    with Display(console) as display, ranks(settings, display) as (_, crew):
+        announce(settings, display)
         from plait.run.comparisons import compare
 
         verdict = compare(settings, display, crew())
