@@ -79,7 +79,8 @@ def pack(
     ranks = mesh.group(*DATA).size * halves
     kept = [(group, row) for group, row in zip(groups, advantages, strict=True) if keep_all or any(row)]
     share = -(-sum(len(g.prompt) * ranks + sum(len(c.ids) for c in g.completions) for g, _ in kept) // ranks)
-    pieces = [piece for group, row in kept for piece in _split(group, row, min(budget, share))]
+    limit = min(budget, share)
+    pieces = [piece for g, row in kept for piece in _split(g, row, _even(g, limit) if halves > 1 else limit)]
     lengths = [len(completion.ids) for group in groups for completion in group.completions]
     shape = _route_shape(groups)
 
@@ -94,6 +95,13 @@ def pack(
         return Microbatches(map(build, bins), like=None if bins else build([]))
     pairs = [(build(first), build(second)) for first, second in _pairs(bins, ranks // 2)]
     return Microbatches(pairs, like=None if bins else (build([]), build([])))
+
+
+def _even(group: Group, budget: int) -> int:
+    """The budget that cuts a group into about equal parts. A small half could not hide a large one's traffic."""
+    lengths = [len(completion.ids) for completion in group.completions]
+    parts = -(-sum(lengths) // max(budget - len(group.prompt), 1))
+    return min(budget, len(group.prompt) + -(-sum(lengths) // parts) + max(lengths) - 1)
 
 
 def _split(group: Group, advantages: Sequence[float], budget: int) -> Iterator[_Piece]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import plait
-from plait import Mesh, PlaitError, models, ops, rl
+from plait import Mesh, PlaitError, models, ops, rl, rollout
 from plait.rollout.decode import Segment, decode, halves, make_tick
 from tests import grpo, ranks
 from tests.experts import hard
@@ -128,3 +128,11 @@ def test_halves_are_the_default_only_where_rows_leave_their_machine(monkeypatch)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert [mesh.overlaps() for mesh in (Mesh(ep=4), Mesh(dp=2, ep=4), Mesh(ep=8), Mesh(ep=4, tp=2))] == [0, 0, 1, 1]
     assert Mesh(ep=2).overlaps(True) and not Mesh(ep=8).overlaps(False) and not Mesh(dp=2).overlaps(True)
+
+
+def test_halves_are_about_equal_and_hold_every_token_once():
+    completions = [rollout.Completion([i] * 50, [0.0] * 50, "length", 1) for i in range(8)]
+    groups = [rollout.Group((9,) * 25, completions, rollout.Sampling())] * 4
+    batch = rl.pack(groups, [[1.0] * 8] * 4, token_budget=800, device="cpu", mesh=Mesh(ep=2), overlap=True)
+    assert [[len(half.targets) for half in pair] for pair in batch] == [[200, 200]] * 4
+    assert torch.cat([half.targets for pair in batch for half in pair]).bincount().tolist() == [200] * 8
