@@ -54,6 +54,9 @@ def check_agreement(
     plain = passes.jit(model.logprobs, pipeline=[passes.shard]) if mesh_of(params).size > 1 else model.logprobs
     with torch.no_grad(), torch.compiler.set_stance("force_eager"):
         gap = (plain(params, batch) - batch.sampled).abs().mean().item()
+    if model.config.sparse and engine.exact and gap > ROUNDING[model.dtype.itemsize]:
+        # Rounding may tip a nearly tied router, and then only the trainer's own kernels choose the same experts.
+        gap = (passes.jit(model.logprobs)(params, batch) - batch.sampled).abs().mean().item()
     if not gap <= ROUNDING[model.dtype.itemsize]:
         raise PlaitError(
             f"The trainer does not agree with {engine.name}: their log-probabilities differ by {gap:.2g} on average. "
