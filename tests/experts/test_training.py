@@ -109,3 +109,14 @@ def test_a_step_on_the_triton_kernels_is_exact_in_the_interpreter(tmp_path):
     assert (metrics["logprob_compared"], metrics["logprob_mismatch"]) == (4, 0)
     _, expected = grpo.backward(tiny.build("moe", **shape), groups, grpo.rewards(groups))
     grpo.assert_same_gradients(grpo.by_name(model, grads), expected)
+
+
+@pytest.mark.gpu
+def test_decode_on_a_gpu_is_captured_and_has_the_trainers_bits(tmp_path):
+    model, params = models.load(hard.save(tmp_path))
+    engine = rollout.engine(model, "embedded", jit=JIT, cache_tokens=1024)  # a capture fails if the host waits
+    groups = engine.sample(params, hard.PROMPTS, n=8, sampling=rollout.Sampling(20))
+    objective = rl.Objective(model)
+    gradient = JIT(plait.value_and_grad(objective, has_aux=True, merge=objective.merge))
+    (_, metrics), _ = gradient(params, rl.pack(groups, rl.advantages(grpo.rewards(groups))))
+    assert model.dtype == torch.bfloat16 and metrics["logprob_compared"] > 50 and metrics["logprob_mismatch"] == 0
