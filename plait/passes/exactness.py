@@ -32,10 +32,10 @@ ENDS = {
 }
 
 # PyTorch's ops that move values, or round each one correctly; and those of the exponential, which is always vectorised.
-_MOVES = """alias cat chunk clone concat contiguous copy detach embedding expand expand_as flatten full full_like gather
-    index index_put index_select lift_fresh_copy masked_fill mT narrow new_full new_ones new_zeros numpy_T ones
-    ones_like permute repeat repeat_interleave reshape reshape_as select slice split split_with_sizes squeeze stack t
-    transpose unbind unflatten unsqueeze view view_as where zeros zeros_like _unsafe_view"""
+_MOVES = """alias cat chunk clone concat constant_pad_nd contiguous copy detach embedding expand expand_as flatten full
+    full_like gather index index_put index_select lift_fresh_copy masked_fill mT narrow new_full new_ones new_zeros
+    numpy_T ones ones_like permute repeat repeat_interleave reshape reshape_as select slice split split_with_sizes
+    squeeze stack t transpose unbind unflatten unsqueeze view view_as where zeros zeros_like _unsafe_view"""
 _ROUNDS = "abs add clamp div maximum minimum mul neg relu rsub sqrt square sub to _to_copy type_as exp sigmoid silu"
 _INVARIANT = {*_MOVES.split(), *_ROUNDS.split()}
 

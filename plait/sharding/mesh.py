@@ -32,7 +32,10 @@ class Group:
         return [value] if self.size == 1 else world.current().exchange(self.ranks, value)
 
     def together(self, work: Callable[[], T]) -> list[T]:
-        """Every member's `work()`. If that raises a `PlaitError` on one member, it is raised on all."""
+        """Every member's `work()`. If that raises a `PlaitError` on one member, it is raised on all.
+
+        Where that member has left others waiting in a collective, all get a `LinkError` with its cause.
+        """
         if self.size == 1:
             return [work()]
         try:
@@ -41,7 +44,11 @@ class Group:
             raise
         except PlaitError as error:
             outcome, error.shared = error, True
-        outcomes = self.exchange(outcome)
+            world.current().error = str(error).rstrip(".")
+        try:
+            outcomes = self.exchange(outcome)
+        finally:
+            world.current().error = None
         for each in outcomes:
             if isinstance(each, PlaitError):
                 raise each

@@ -44,7 +44,8 @@ class World:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, epoch: str) -> None:
         self.root, self.rank, self.size, self.timeout, self.epoch = store, rank, size, timeout, epoch
         self.patient = False  # while set, another rank may be busy for any time
-        self._groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup] = {}
+        self.error: str | None = None  # one of this rank's own, with which it is waiting for the others
+        self._groups: dict[tuple[tuple[int, ...], str, str], dist.ProcessGroup] = {}
         self.pulse = Pulse(self._store("pulse"), rank, size, timeout, self._abort)
 
     def check(self) -> None:
@@ -62,10 +63,11 @@ class World:
         tensors: Sequence[Tensor],
         overlap: bool,
         options: Any,
+        channel: str = "tensors",
     ) -> Callable[[], None]:
         """On a GPU, a collective that overlaps with nothing runs on the current stream, and the host does not wait."""
         self.check()
-        group, on_host = self._group(ranks, tensors[0].device), tensors[0].is_cpu
+        group, on_host = self._group(ranks, tensors[0].device, channel), tensors[0].is_cpu
         work = collective(*tensors, group=group, async_op=overlap or on_host, **options)
 
         def done() -> bool:
@@ -77,18 +79,20 @@ class World:
         return (lambda: self._wait(done)) if on_host else work.wait if overlap else self.check
 
     def exchange(self, ranks: tuple[int, ...], value: T) -> list[T]:
+        """On a channel of its own, so that a rank which has left a computation early is never taken for part of it."""
+
         def as_tensor(data: bytes) -> Tensor:
             return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
         data, count = pickle.dumps(value), len(ranks)
         heads = torch.empty(count * SLOT, dtype=torch.uint8, device="cpu")
         first = (len(data).to_bytes(8) + data[: SLOT - 8]).ljust(SLOT)
-        self.launch(ranks, all_gather, (heads, as_tensor(first)), False, {})()
+        self.launch(ranks, all_gather, (heads, as_tensor(first)), False, {}, "values")()
         parts = [head.numpy().tobytes() for head in heads.split(SLOT)]
         if any(rests := [max(int.from_bytes(part[:8]) + 8 - SLOT, 0) for part in parts]):
             tails, own = heads.new_empty(sum(rests)), as_tensor(data[SLOT - 8 :])
             sizes = {"output_split_sizes": rests, "input_split_sizes": [len(own)] * count}
-            self.launch(ranks, dist.all_to_all_single, (tails, own.repeat(count)), False, sizes)()
+            self.launch(ranks, dist.all_to_all_single, (tails, own.repeat(count)), False, sizes, "values")()
             parts = [part + tail.numpy().tobytes() for part, tail in zip(parts, tails.split(rests), strict=True)]
         return [pickle.loads(part[8:]) for part in parts]
 
@@ -102,8 +106,8 @@ class World:
         """With a connection of its own, since a call that blocks holds up all others on the same one."""
         return dist.PrefixStore(f"plait/{self.epoch}/{name}", self.root.clone())
 
-    def _group(self, ranks: tuple[int, ...], device: torch.device) -> dist.ProcessGroup:
-        key = ranks, device.type
+    def _group(self, ranks: tuple[int, ...], device: torch.device, channel: str) -> dist.ProcessGroup:
+        key = ranks, device.type, channel
         if key not in self._groups:
             made = _in_background(lambda: process_group(self._store(key), ranks.index(self.rank), len(ranks), device))
             self._wait(lambda: bool(wait([made], BEAT_SECONDS).done and made.result()))
@@ -115,6 +119,8 @@ class World:
         try:
             while not done():
                 self.check()
+                if self.error and time.monotonic() > started + self.timeout:  # they may be waiting for it elsewhere
+                    self.fail(f"rank {self.rank} has failed: {self.error}")
                 if not self.patient and time.monotonic() > started + limit:
                     culprit = self.pulse.name(self.pulse.busy()) or "a link"
                     self.fail(f"{culprit} {STALLED} for {limit:g} s")
@@ -127,7 +133,7 @@ class World:
 
     def _abort(self) -> None:
         """Free a host that waits for a GPU which is stuck in a collective."""
-        for (_, kind), group in list(self._groups.items()):
+        for (_, kind, _), group in list(self._groups.items()):
             if kind != "cpu":
                 group.abort()
 

@@ -134,12 +134,29 @@ def a_rank_that_never_comes_is_named_on_all_and_new_links_work():
     assert collectives.AllReduce(everyone)([torch.ones(3)])[0].tolist() == [4, 4, 4]
 
 
+def an_error_between_collectives_reaches_all_and_gives_none_a_sum():
+    everyone, old = Mesh(dp=4).everyone, world.current()
+    everyone.exchange(None)
+    old.timeout = 2
+
+    def work():
+        if everyone.index == 3:
+            raise plait.PlaitError("Mine alone.")
+        collectives.AllReduce(everyone)([torch.ones(world.SLOT // 4)])  # as large as an exchange's first round
+        raise AssertionError("a sum came back")
+
+    with pytest.raises(world.LinkError, match="rank 3 has failed: Mine alone"):
+        everyone.together(work)
+    world.meet(old.root, old.rank, old.size)
+
+
 CHECKS = [
     functions_have_one_processs_values_and_gradients,
     the_all_reduce_has_the_fixed_trees_bits_at_any_size,
     any_layout_moves_to_any_other,
     gathered_weights_are_freed_before_the_backward_pass_and_the_traffic_is_as_computed,
     a_rank_that_never_comes_is_named_on_all_and_new_links_work,
+    an_error_between_collectives_reaches_all_and_gives_none_a_sum,
 ]
 
 

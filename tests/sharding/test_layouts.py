@@ -45,7 +45,10 @@ def outcomes(tmp_path_factory):
     @functools.cache
     def on(count):
         names = [name for name, case in CASES.items() if case.mesh.size == count]
-        results = ranks.run(count, layouts.attempt_all, folders, [CASES[name] for name in names])
+        try:
+            results = ranks.run(count, layouts.attempt_all, folders, [CASES[name] for name in names])
+        except AssertionError:
+            return {}  # so that the other tests fail at once
         return dict(zip(names, zip(*results, strict=True), strict=True))
 
     alone = functools.cache(
