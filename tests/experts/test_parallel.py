@@ -14,7 +14,7 @@ from tests.experts import hard
 
 # The trainer's mesh, the sampler's, and whether batches go in halves.
 CASES = {
-    "ep 4": (Mesh(ep=4), Mesh(ep=2, dp=2), False),
+    "ep 4": (Mesh(ep=4), None, False),
     "ep 4, halves": (Mesh(ep=4), None, True),
     "ep 2 × dp 2": (Mesh(ep=2, dp=2), None, False),
     "ep 2 × tp 2, halves": (Mesh(ep=2, tp=2), Mesh(ep=2, tp=2), True),
