@@ -31,6 +31,8 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.experts layer
+	$(BIN)/python -m benchmarks.experts dispatch
 
 $(BIN)/uv:
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,5 +1,6 @@
 """Makes a program write its results into the buffers of donated arguments."""
 
+import itertools
 import signal
 import threading
 from collections.abc import Iterator
@@ -95,6 +96,25 @@ def _origin(node: fx.Node) -> fx.Node:
     return _origin(node.all_input_nodes[0]) if len(node.all_input_nodes) == 1 else node
 
 
+def _store_in_place(source: fx.Node, index: int) -> bool:
+    """If output `index` is `source` after some `index_put`s, have those write to it.
+
+    Inductor would find that within one compiled region. Across a collective it would copy the whole buffer, twice.
+    """
+    out = outputs(source.graph)
+    chain = [out[index]]
+    while chain[0].target is aten.index_put.default:
+        chain.insert(0, chain[0].args[0])
+    readers = [(user, write) for old, write in itertools.pairwise(chain) for user in old.users]
+    aliased = any(getattr(user.target, "is_view", False) for node in chain for user in node.users)
+    if chain[0] is not source or aliased or out.count(chain[-1]) > 1 or any(user > write for user, write in readers):
+        return False
+    for write in chain[1:]:
+        write.target = aten.index_put_.default
+        write.replace_all_uses_with(source)
+    return True
+
+
 def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool) -> list[int]:
     """Make `loop` overwrite each column that it can, take those outputs off `pending`, and give their indices."""
     end, body, out = loop.graph.output_node(), loop.target.body, outputs(loop.graph)  # type: ignore[union-attr]
@@ -125,10 +145,14 @@ def _write_in_place(loop: fx.Node, pending: dict[int, fx.Node], exclusive: bool)
         return []
 
     end.args = (out,)
+    sources = {j: inputs(body)[len(carry) + index] for j, index in writes.items()}
+    stored = {j for j, source in sources.items() if _store_in_place(source, j)}
     with body.inserting_before(body.output_node()):
         values = [body.call_function(aten.clone.default, (value,)) for value in outputs(body)]  # they may be views
-        for j, index in writes.items():
-            body.call_function(aten.copy_.default, (inputs(body)[len(carry) + index], values[j]))
+        for j in sorted(writes.keys() - stored):
+            body.call_function(aten.copy_.default, (sources[j], values[j]))
+    for j in stored:
+        body.erase_node(values[j])
     kept = [j for j in range(len(values)) if j not in writes]
     body.output_node().args = ([values[j] for j in kept],)
     for j, item in results(loop).items():

@@ -105,3 +105,21 @@ def test_mistakes_are_named():
         plait.jit(lambda state: state[:2], donate="state")(torch.ones(3))
     with pytest.raises(plait.PlaitError, match="same tensor twice"):
         plait.jit(lambda state: [state[0] + 1, state[1] + 2], donate="state")([torch.ones(3)] * 2)
+
+
+def test_a_store_into_a_donated_column_copies_nothing_when_the_body_has_several_regions():
+    def f(buffers, rows, x):
+        def body(x, buffer):
+            buffer = buffer.index_put((rows,), x)
+            x, _ = plait.scan(lambda x, _: (x + 1, None), buffer[rows] * 2, [None])  # as a collective would stand here
+            return x, buffer.index_put((rows + 2,), x)
+
+        return plait.scan(body, x, buffers)[::-1]
+
+    buffers, rows, x = [torch.zeros(1 << 16, 4) for _ in "ab"], torch.tensor([1, 2]), torch.ones(2, 4)
+    expected, compiled = f(buffers, rows, x), plait.jit(f, donate="buffers", atomic=False)
+    compiled(buffers, rows, x * 5)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        result = compiled(buffers, rows, x)
+    torch.testing.assert_close(result, expected)
+    assert max(event.cpu_memory_usage for event in profile.events()) < buffers[0].nbytes
