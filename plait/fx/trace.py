@@ -176,6 +176,7 @@ def _anchor_sizes(graph: fx.Graph) -> None:
                     (user.args, user.kwargs),
                     lambda n: getattr(size, "node", size) if n is node else n,  # noqa: B023
                 )
+            graph.erase_node(node)
         elif isinstance(value, Tensor) and node.target is not marker:
             for dim, size in enumerate(value.shape):
                 if isinstance(size, SymInt) and expression(size).is_Symbol and expression(size) not in anchors:

@@ -98,3 +98,14 @@ def test_leaves_of_any_shape_and_dtype_are_mapped_and_summed():
     expected = {key: a[key] * 3 + b[key] for key in a}, sum(x.float().sum() for x in a.values())
     assert_close(plait.jit(f)(a, b, scale), expected)
     assert_close(f(a, b, scale), expected)
+
+
+def test_a_size_that_a_body_has_read_may_be_read_again_after_it():
+    def f(x):
+        y, _ = plait.scan(lambda h, w: (torch.cat([h, h])[: h.shape[0]] * w, None), x, [torch.tensor(2.0)] * 2)
+        return y.new_ones(y.shape[0]), y.reshape(y.shape[0], -1)
+
+    compiled = plait.jit(f)
+    with torch.compiler.set_stance("force_eager"):
+        for rows in 3, 4, 5:  # from the second on, a symbol
+            torch.testing.assert_close(compiled(torch.ones(rows, 4)), f(torch.ones(rows, 4)))
