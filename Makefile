@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
 # Compiling uses one core, so test files run side by side.
-PYTEST := -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := -m pytest --numprocesses 3 --dist loadfile
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 
-.PHONY: demo test test-oldest lint bench
+.PHONY: demo test test-oldest test-oldest-short lint bench
 
 demo: .venv/.core
 	$(BIN)/python examples/year.py runs/year-data
@@ -18,6 +18,11 @@ test: .venv/.dev
 # The compiler and the kernels once more, on the oldest PyTorch and Triton that plait supports.
 test-oldest: $(OLDEST)/.test
 	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest tests/fx tests/passes tests/kernels tests/rl/test_step.py
+
+# The part of that which fits in CI's time.
+test-oldest-short: $(OLDEST)/.test
+	BUILD_TARGETS=cuda:sm_90 OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest tests/passes tests/rl/test_step.py \
+		tests/kernels/test_partial.py tests/kernels/gpu/test_builds.py -k "not llama-biased and not qwen2-dapo"
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -90,13 +90,13 @@ def test_a_model_that_is_on_no_hub_is_named(options):
 
 def test_a_run_that_is_terminated_and_then_killed_ends_bit_equal_to_an_unbroken_one(options):
     out = Path(options["out"])
-    done = plait("train", options=options, FAULT="3 os.kill(os.getppid(), signal.SIGTERM); signal.pause()")
+    done = plait("train", options=options, FAULT="3 os.kill(plait(), signal.SIGTERM); signal.pause()")
     assert (done.returncode, done.stderr) == (143, "")
     assert "Compiling" in done.stdout and "step 2/5  reward" in done.stdout and "\x1b" not in done.stdout
     assert "checkpoint of step 2" in done.stdout
 
     config = ["train", "--config", f"{out}/config.toml"]
-    assert plait(*config, FAULT="5 os.kill(os.getppid(), signal.SIGKILL); signal.pause()").returncode == -9
+    assert plait(*config, FAULT="5 os.kill(plait(), signal.SIGKILL); signal.pause()").returncode == -9
     assert len(task.read_rows(out / "metrics.jsonl")) == 4 and task.checkpoints(out) == {"step-2"}
 
     with task.compiled_once():

@@ -66,6 +66,7 @@ def test_the_heads_chunks_of_rows_add_up(kernels, monkeypatch):
     assert_matches(kernels, fused.head_logprobs, *args, used=(0, 1))
 
 
+@pytest.mark.parametrize("threads", [1], indirect=True)
 def test_the_head_holds_a_small_fraction_of_five_gigabytes_of_logits(kernels):
     rows, words = 8192, 151_936
     hidden, weight = randn(rows, 2, dtype=torch.float32), randn(words, 2, dtype=torch.float32)

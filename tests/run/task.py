@@ -11,6 +11,10 @@ from plait import passes, rl
 REWARDS = '''
 import os, signal
 
+def plait():
+    """The process of the run, whose child watches over this one."""
+    return int(open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[1])
+
 def early(completion_ids, trainer_state, **kwargs):
     """The share of tokens from the first half of the vocabulary. $FAULT can make a step go wrong."""
     step, _, fault = os.environ.get("FAULT", "0 ").partition(" ")

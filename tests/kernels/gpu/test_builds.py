@@ -13,7 +13,7 @@ from plait.target import Target
 
 # The shared memory that one program may use, from the vendors' manuals. gfx90a stands for those with no entry.
 KIB = {"cuda:sm_80": 163, "cuda:sm_90": 227, "rocm:gfx942": 64, "rocm:gfx90a": 64}
-TARGETS = sorted({*KIB, *map(str, TABLE)})
+TARGETS = os.environ.get("BUILD_TARGETS", "").split() or sorted({*KIB, *map(str, TABLE)})
 each_target = pytest.mark.parametrize("target", TARGETS)
 
 
