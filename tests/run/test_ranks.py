@@ -188,5 +188,6 @@ def test_a_model_that_the_devices_cannot_hold_is_refused(fresh, monkeypatch):
     with pytest.raises(PlaitError, match=r"state takes .* on each rank"):
         run.train(fresh)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # once vLLM is imported, it follows the count
     with pytest.raises(PlaitError, match=r"takes 4 GPUs, and this machine has 2\. These would fit: dp 2, tp 2"):
         run.train(replace(fresh, dp=2))

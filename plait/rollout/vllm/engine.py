@@ -180,6 +180,7 @@ class Vllm(Engine):
         environment.prepare(self.device)
         from vllm import EngineArgs, LLMEngine
         from vllm.config import KVTransferConfig
+        from vllm.usage.usage_lib import UsageContext
 
         model, limits = self.model, self.limits
         tokens = limits.cache_tokens or default_cache_tokens(model, self.device, limits.max_running, self.mesh)
@@ -209,4 +210,6 @@ class Vllm(Engine):
             "distributed_executor_backend": "uni",
             "kv_transfer_config": KVTransferConfig(**configs[0]) if configs else None,
         }
-        self.llm = LLMEngine.from_engine_args(EngineArgs(**options | self.engine_options()))
+        config = EngineArgs(**options | self.engine_options()).create_engine_config(UsageContext.ENGINE_CONTEXT)
+        config.device_config.device = self.device  # or the stock worker of every rank would take the first GPU
+        self.llm = LLMEngine.from_vllm_config(config)
