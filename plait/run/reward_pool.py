@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,13 @@ from plait.run.reward_worker import Arguments, Failure, Reward
 IMPORT_SECONDS = 600  # a reward's file may load a model
 # Not `multiprocessing.Process`, which would import the caller's main module again, and torch with it.
 WORKER = "import sys; sys.path[:] = sys.argv[2:]; from plait.run.reward_worker import serve; serve(int(sys.argv[1]))"
+
+
+def answer_of(future: Future[Any]) -> Any:
+    """Wait in short spells: a signal that another thread takes, or that comes just before, does not end a wait."""
+    while not wait([future], 0.2).done:
+        pass
+    return future.result()
 
 
 class Pool:

@@ -12,7 +12,7 @@ from plait.errors import PlaitError
 from plait.run import builtin_rewards
 from plait.run.data import Data
 from plait.run.prompt_form import ABSENT, lookup
-from plait.run.reward_pool import IMPORT_SECONDS, Pool
+from plait.run.reward_pool import IMPORT_SECONDS, Pool, answer_of
 from plait.run.reward_worker import CONVENTION, FROM_PYTHON, Failure, Reward
 from plait.run.scoring import Scorer, Scores, Scoring, mean
 from plait.run.settings import EvalSettings, suggest
@@ -50,7 +50,7 @@ class Rewards:
         for reward, pool, sources in self._scorers(data).values():
             if reward.builtin:
                 self._check_answers(reward, data, sources.get("answer", self.settings.answer_field))
-            if isinstance(required := pool.submit(reward, None, IMPORT_SECONDS).result(), Failure):
+            if isinstance(required := answer_of(pool.submit(reward, None, IMPORT_SECONDS)), Failure):
                 raise PlaitError(f"{required.message}\n{required.traceback}".rstrip())
             for name in (name for name in required if name not in PROVIDED):
                 if name not in sources:

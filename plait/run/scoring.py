@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 from plait.errors import PlaitError
 from plait.run.data import Data
 from plait.run.prompt_form import lookup
-from plait.run.reward_pool import Pool
+from plait.run.reward_pool import Pool, answer_of
 from plait.run.reward_worker import Arguments, Failure, Result, Reward
 
 
@@ -104,7 +104,7 @@ class Scoring:
         for name, scorer in self._scorers.items():
             late: list[_Completion] = []
             for call in calls[name]:
-                if isinstance(result := call.answer.result(), Failure):
+                if isinstance(result := answer_of(call.answer), Failure):
                     raise PlaitError(self._explain(scorer, call.completions, result))
                 if result is None:
                     timeouts, late = timeouts + 1, late + call.completions
@@ -153,7 +153,7 @@ class Scoring:
             if (left := deadline - time.monotonic()) <= 0:
                 break
             call = self._call(scorer, [each for each in completions if each.row == row], left)
-            if call.answer.result() == failure:
+            if answer_of(call.answer) == failure:
                 return call.completions
         return completions
 

@@ -86,7 +86,7 @@ class Remote(Engine):
             self._pool.submit(self._generate, group, loaded(self._checksum)) for group in self._queued.values()
         }
         self._queued.clear()
-        done, self._sent = wait(self._sent, return_when=FIRST_COMPLETED)
+        done, self._sent = wait(self._sent, 1, FIRST_COMPLETED)  # a signal may not end the wait by itself
         return {name: completion for future in done for name, completion in future.result().items()}
 
     def release(self) -> None:
