@@ -15,7 +15,7 @@ from plait.sharding.collectives import AllReduce
 def use_vendor_kernels(program: Program) -> Program:
     """On a GPU, matmuls go to cuBLAS or hipBLASLt, and all-reduces to NCCL or RCCL.
 
-    On a CPU, the exact matmul already is oneDNN's, and gloo's all-reduce is no faster than the exact one.
+    On a CPU, the exact matmul already is oneDNN's, and gloo's all-reduce is the slower one at decode's sizes.
     """
     return program if program.target.backend == "cpu" else program.rewrite("use_vendor_kernels", _rule)
 

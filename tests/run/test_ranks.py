@@ -153,7 +153,8 @@ def test_one_ranks_lack_of_memory_loses_no_step_and_its_full_disk_no_checkpoint(
     output = capsys.readouterr().out
     assert "rank 1 ran out of memory" in output and "All ranks still hold step 0" in output
     assert checkpoints(fresh.out) == {"step-2"}
-    assert results(fresh.out)[0] == results(unbroken.out)[0][:4]
+    run.train(fresh)
+    assert results(fresh.out) == results(unbroken.out)
 
 
 def test_killing_the_command_at_random_leaves_no_process_and_the_same_command_ends_bit_equal(unbroken, fresh):
