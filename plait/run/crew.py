@@ -1,5 +1,6 @@
 """The ranks of a run. The first holds the data, the rewards and the folder, and tells the others what to compute."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -113,7 +114,7 @@ class Crew:
         """Under torchrun, ranks that have failed to meet again are left to its restarts."""
         return bool(self._followers) or world.joined()
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return layouts.meshes(self.settings)[0].size
 

@@ -38,10 +38,8 @@ class Keeper:
 
     def is_due(self, step: int, seconds: float) -> bool:
         """Whether to save now, if the next step takes `seconds` too."""
-        every, overdue = (
-            self.settings.save_every,
-            time.monotonic() + seconds > self._saved_at + 60 * self.settings.save_minutes,
-        )
+        every = self.settings.save_every
+        overdue = time.monotonic() + seconds > self._saved_at + 60 * self.settings.save_minutes
         return overdue or bool(every and step % every == 0)
 
     def start(self, step: int) -> None:
