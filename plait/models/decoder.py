@@ -11,7 +11,8 @@ from torch import Tensor
 from plait import ops, tree
 from plait.fx import scan
 from plait.models.config import Config
-from plait.models.params import Layer, Linear, Mixture, Params
+from plait.models.params import Layer, Mixture, Params
+from plait.models.projection import project
 from plait.ops import Cache, Packed, Paged
 
 
@@ -25,6 +26,7 @@ class Sequences(tree.Ragged):
     targets: Tensor  # [targets]
     temperature: Tensor  # [targets]
     routes: Tensor | None = field(default=None, kw_only=True)  # the experts to use, as `Model.forward` takes them
+    cut: Tensor | None = field(default=None, kw_only=True)  # [targets, 2] float32: top-k and top-p
 
 
 @dataclass(frozen=True)
@@ -56,18 +58,18 @@ class Model:
             layer, past, route = self.cast(inputs[0]), *inputs[1:]
 
             h = ops.rms_norm(x, layer.attention_norm, config.eps)
-            q, k, v = (_project(h, p).unflatten(-1, (-1, config.head_size)) for p in (layer.q, layer.k, layer.v))
+            q, k, v = (project(h, p).unflatten(-1, (-1, config.head_size)) for p in (layer.q, layer.k, layer.v))
             if config.qk_norm:
                 q, k = ops.rms_norm(q, layer.q_norm, config.eps), ops.rms_norm(k, layer.k_norm, config.eps)
             h, past = _attend(ops.rope(q, cos, sin), ops.rope(k, cos, sin), v, layout, past)
-            x = x + _project(h.flatten(1), layer.o, config.leaves)
+            x = x + project(h.flatten(1), layer.o, config.leaves)
 
             h = ops.rms_norm(x, layer.mlp_norm, config.eps)
             if layer.mixture:
                 h, chosen = mix(config, layer.mixture, h, route)
                 return x + h, (past, chosen)
-            h = F.silu(_project(h, layer.gate)) * _project(h, layer.up)
-            return x + _project(h, layer.down, config.leaves), (past, None)
+            h = F.silu(project(h, layer.gate)) * project(h, layer.up)
+            return x + project(h, layer.down, config.leaves), (past, None)
 
         pasts: list[Any] = cache or [None] * config.layers
         x = self.cast(F.embedding(tokens, params.embedding))
@@ -122,10 +124,6 @@ def _by_layer(config: Config, routes: Tensor | None, tokens: Tensor) -> list[Ten
     columns = () if routes is None else routes.expand(tokens.shape[0], len(config.sparse), config.top).unbind(1)
     given = {i: column.long() for i, column in zip(config.sparse, columns, strict=False)}
     return [given.get(i) for i in range(config.layers)]
-
-
-def _project(x: Tensor, projection: Linear[Tensor], leaves: int = 1) -> Tensor:
-    return ops.linear(x, projection.weight, projection.bias, leaves)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, layout: Packed | Paged, past: Cache) -> tuple[Tensor, Cache | None]:

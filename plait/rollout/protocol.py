@@ -37,6 +37,11 @@ class Sampling:
             raise PlaitError(f"temperature must be 0, or from 1e-6 to 1e6, not {self.temperature}.")
 
     @property
+    def cut(self) -> tuple[float, float] | None:
+        """(top-k, top-p), or None where the whole distribution is drawn from."""
+        return None
+
+    @property
     def scoring_temperature(self) -> float:
         """The temperature of the reported log-probabilities: greedy tokens are scored at 1."""
         return self.temperature or 1.0
@@ -89,6 +94,13 @@ class Completion:
     version: int  # of the weights that sampled it
     # From an engine that is not exact: the experts [tokens, sparse layers, top] of the prompt and all ids but the last.
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    given: tuple[tuple[int, int], ...] = ()  # the (start, stop) of each run of ids that was not sampled, in an episode
+
+    @property
+    def sampled(self) -> list[int]:
+        """The places in `ids` of the tokens that the model drew. Only they are trained on."""
+        given = {place for span in self.given for place in range(*span)}
+        return [place for place in range(len(self.ids)) if place not in given]
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from plait.rollout.decode import PAGE_SIZE, Segment, make_tick
 from plait.rollout.runner import cache_layout, compile_decode
 from plait.run import engines, layouts
 from plait.run.inspection import GraphSettings, StepSettings
+from plait.run.recipe import recipe
 from plait.run.settings import OVERLAP
-from plait.run.trainer import recipe
 from plait.sharding import Mesh
 from plait.sharding.splits import map_whole
 from plait.target import Target, default_device

@@ -8,24 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import models, optim, rl, rollout
+from plait import models, rl, rollout
 from plait.errors import PlaitError
-from plait.fx import Jitted
 from plait.run import checkpoints, engines, layouts
+from plait.run.recipe import recipe
 from plait.run.settings import OVERLAP, EvalSettings, Settings
 from plait.sharding import world
 
 OUT_OF_MEMORY = "ran out of memory in the update"
-
-
-def recipe(settings: Settings, model: models.Model) -> tuple[optim.Optimizer, Jitted]:
-    """The optimizer, and the update that uses it."""
-    optimizer = optim.chain(
-        optim.clip_by_global_norm(settings.max_grad_norm),
-        optim.adamw(settings.lr, weight_decay=settings.weight_decay),
-    )
-    objective = rl.Objective(model, kind=settings.loss, beta=settings.beta, importance_cap=settings.importance_cap)
-    return optimizer, engines.jit(settings)(rl.grpo_step(objective, optimizer), donate="state")
 
 
 class Trainer:
