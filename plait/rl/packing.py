@@ -1,7 +1,7 @@
 """Lays groups out as micro-batches in which a prompt stands once, followed by all its completions."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from plait.sharding.splits import DATA
 from plait.target import default_device
 
 TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
+UNCUT = (0, 1)  # the top-k and top-p that keep every token
 
 
 @tree.node
@@ -29,8 +30,8 @@ class Batch(Sequences):
     sampled: Tensor  # the log-probability with which the token was drawn
     exact: Tensor  # whether the engine that drew it computes the trainer's bits
     advantages: Tensor
-    lengths: Tensor  # of the token's completion; 0 marks padding
-    total_tokens: Tensor  # scalar: completion tokens in the whole step, computed or not
+    lengths: Tensor  # sampled tokens in the token's completion; 0 marks padding
+    total_tokens: Tensor  # scalar: sampled tokens in the whole step, computed or not
     total_completions: Tensor  # scalar, likewise
 
     @property
@@ -81,11 +82,11 @@ def pack(
     share = -(-sum(len(g.prompt) * ranks + sum(len(c.ids) for c in g.completions) for g, _ in kept) // ranks)
     limit = min(budget, share)
     pieces = [piece for g, row in kept for piece in _split(g, row, _even(g, limit) if halves > 1 else limit)]
-    lengths = [len(completion.ids) for group in groups for completion in group.completions]
-    shape = _route_shape(groups)
+    lengths = [length_of(completion) for group in groups for completion in group.completions]
+    shape, cut = _route_shape(groups), any(group.sampling.cut for group in groups)
 
     def build(pieces: list[_Piece]) -> Batch:
-        batch = _batch(pieces, sum(lengths), len(lengths))
+        batch = _batch(pieces, sum(lengths), len(lengths), cut)
         if shape:
             batch = replace(batch, routes=_routes(pieces, (len(batch.tokens), *shape)))
         return tree.map(lambda leaf: leaf.to(device), batch)
@@ -138,51 +139,76 @@ def _pairs(bins: list[list[_Piece]], ranks: int) -> Iterator[tuple[list[_Piece],
     return itertools.zip_longest(bins[:count], bins[count:], fillvalue=[])
 
 
-def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
+def _batch(pieces: list[_Piece], total_tokens: int, total_completions: int, cut: bool) -> Batch:
+    runs: list[Sequence[int]] = []  # of tokens: each prompt, then each of its completions
     segments: list[tuple[int, int, int]] = []
     prefixes: list[int] = []
-    targets: list[tuple[int, int, float, bool, float, float, int]] = []
-
-    def append(ids: Sequence[int], offset: int, prefix: int) -> range:
-        start = len(tokens)
-        tokens.extend(ids)
-        positions.extend(range(offset, offset + len(ids)))
-        segments.append((start, len(ids), offset))
-        prefixes.append(prefix)
-        return range(start, len(tokens))
-
+    ends: list[tuple[int, int]] = []  # for each completion: its prompt's last row, and its own first
+    size = 0
     for group, members in pieces:
-        prompt = append(group.prompt, 0, len(tokens))
-        for completion, advantage in members:
-            rows = [prompt[-1], *append(completion.ids[:-1], len(prompt), prompt[0])]  # the last predicts nothing
-            constants = group.exact, group.sampling.scoring_temperature, advantage, len(completion.ids)
-            targets += [(*each, *constants) for each in zip(rows, completion.ids, completion.logprobs, strict=True)]
+        start, length = size, len(group.prompt)
+        for i, ids in enumerate([group.prompt, *(each.ids[:-1] for each, _ in members)]):  # the last predicts nothing
+            runs.append(ids)
+            segments.append((size, len(ids), length if i else 0))
+            prefixes.append(start)
+            ends += [(start + length - 1, size)] if i else []
+            size += len(ids)
+    starts, sizes, offsets = np.array(segments, np.int64).reshape(-1, 3).T
+    positions = np.arange(size) + np.repeat(offsets - starts, sizes)
 
-    def padded(values: list, filler: object) -> list:
-        return values + [filler] * (Batch.MIN_SIZE - len(values))
+    groups = [piece.group for piece in pieces for _ in piece.members]
+    completions = [completion for piece in pieces for completion, _ in piece.members]
+    advantages = [advantage for piece in pieces for _, advantage in piece.members]
+    owners, places, drawn = _targets(completions)
+    last, first = np.array(ends, np.int64).reshape(-1, 2)[owners].T
 
-    layout = Packed(
-        torch.tensor(padded(positions, 0)),
-        torch.tensor(padded(segments, (len(tokens), 0, 0)), dtype=torch.int32),
-        torch.tensor(padded(prefixes, 0), dtype=torch.int32),
-    )
-    columns = map(torch.tensor, zip(*padded(targets, (0, 0, 0.0, True, 1.0, 0.0, 0)), strict=True))
-    sources, ids, sampled, exact, temperature, advantages, lengths = columns
+    def spread(values: Sequence[Any], dtype: type, filler: Any) -> Tensor:
+        """A value for each completion, as one for each of its targets."""
+        return _padded(np.array(values, dtype).reshape(-1, *np.shape(filler))[owners], filler)
+
     return Batch(
-        tokens=torch.tensor(padded(tokens, 0)),
-        layout=layout,
-        rows=sources,
-        targets=ids,
-        temperature=temperature.float(),
-        sampled=sampled,
-        exact=exact,
-        advantages=advantages,
-        lengths=lengths,
+        tokens=_padded(_joined(runs, np.int64), 0),
+        layout=Packed(
+            _padded(positions, 0),
+            _padded(np.array(segments, np.int32).reshape(-1, 3), (size, 0, 0)),
+            _padded(np.array(prefixes, np.int32), 0),
+        ),
+        rows=_padded(np.where(places == 0, last, first + places - 1), 0),
+        targets=_padded(_joined((each.ids for each in completions), np.int64)[drawn], 0),
+        temperature=spread([group.sampling.scoring_temperature for group in groups], np.float32, 1),
+        cut=spread([group.sampling.cut or UNCUT for group in groups], np.float32, UNCUT) if cut else None,
+        sampled=_padded(_joined((each.logprobs for each in completions), np.float32)[drawn], 0),
+        exact=spread([group.exact for group in groups], np.bool_, True),
+        advantages=spread(advantages, np.float32, 0),
+        lengths=spread([length_of(each) for each in completions], np.int64, 0),
         total_tokens=torch.tensor(total_tokens),
         total_completions=torch.tensor(total_completions),
     )
+
+
+def length_of(completion: Completion) -> int:
+    """How many of its tokens the model drew."""
+    return len(completion.ids) - sum(stop - start for start, stop in completion.given)
+
+
+def _targets(completions: list[Completion]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each sampled token's completion and its place in it; and which of all the completions' tokens those are."""
+    sizes = np.array([len(each.ids) for each in completions], np.int64)
+    starts, drawn = sizes.cumsum() - sizes, np.ones(sizes.sum(), bool)
+    for completion, offset in zip(completions, starts, strict=True):
+        for start, stop in completion.given:
+            drawn[offset + start : offset + stop] = False
+    owners = np.repeat(np.arange(len(sizes)), sizes)[drawn]
+    return owners, np.flatnonzero(drawn) - starts[owners], drawn
+
+
+def _joined(lists: Iterable[Sequence[Any]], dtype: type) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(lists), dtype)
+
+
+def _padded(values: np.ndarray, filler: Any) -> Tensor:
+    padding = np.full((max(Batch.MIN_SIZE - len(values), 0), *values.shape[1:]), filler, values.dtype)
+    return torch.from_numpy(np.concatenate([values, padding]))
 
 
 def _route_shape(groups: Sequence[Group]) -> tuple[int, ...] | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from plait import rollout
+from plait.rl.packing import length_of
 from plait.run.rewards import Scores, mean
 from plait.run.sampler import length_metrics
 
@@ -26,8 +27,9 @@ def metrics(seen: Experience, update: dict[str, Any], keep_all: bool) -> dict[st
     update, lengths, totals = dict(update), length_metrics(seen.groups), seen.scores.totals
     flat = [group for group, row in zip(seen.groups, seen.advantages, strict=True) if not any(row)]
     # Minus the log-probability of a sampled token is an unbiased estimate of the entropy there.
-    estimated = 0 if keep_all else -sum(sum(each.logprobs) for group in flat for each in group.completions)
-    entropy = (update.pop("entropy_sum") + estimated) / lengths["completions/tokens"]
+    estimated = 0 if keep_all else -sum(_logprob(each) for group in flat for each in group.completions)
+    tokens = sum(length_of(each) for group in seen.groups for each in group.completions)
+    entropy = (update.pop("entropy_sum") + estimated) / tokens
     return {
         "reward": mean(totals),
         "reward_std": _deviation(totals),
@@ -52,6 +54,7 @@ def samples(step: int, seen: Experience) -> Iterator[dict[str, Any]]:
             {
                 "ids": completion.ids,
                 "logprobs": completion.logprobs,
+                **({"given": completion.given} if completion.given else {}),
                 "text": seen.texts[i],
                 "finish_reason": completion.finish_reason,
                 "reward": totals[i],
@@ -76,6 +79,12 @@ def why_flat(seen: Experience, gets_messages: bool) -> str:
     if gets_messages and max(scored) <= 0:
         causes.append("With chat prompts a completion is a list of messages: its text is completion[0]['content'].")
     return " ".join(causes) or "The task is too easy or too hard for this reward: samples.jsonl shows what it got."
+
+
+def _logprob(completion: rollout.Completion) -> float:
+    """Of all its sampled tokens."""
+    logprobs = completion.logprobs
+    return sum(logprobs) - sum(sum(logprobs[start:stop]) for start, stop in completion.given)
 
 
 def _deviation(values: list[float | None]) -> float | None:

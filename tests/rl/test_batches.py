@@ -36,10 +36,17 @@ def unpack(batch):
         yield context, target, advantage
 
 
+def as_episode(completion, rng):
+    edges = sorted(rng.sample(range(1, len(completion.ids) + 1), min(4, len(completion.ids) // 2 * 2)))
+    return dataclasses.replace(completion, given=tuple(zip(edges[::2], edges[1::2], strict=True)))
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_every_token_is_packed_once_in_its_own_context_within_the_budget(seed):
     rng = random.Random(seed)
     groups = grpo.groups(seed, count=rng.randint(1, 5), n=rng.randint(1, 6), longest=20)
+    if seed % 2:
+        groups = [dataclasses.replace(g, completions=[as_episode(c, rng) for c in g.completions]) for g in groups]
     advantages = [[float(rng.randint(1, 99)) for _ in group.completions] for group in groups]
     budget = rng.choice([1, 40, 60, 10_000])
     batches = rl.pack(groups, advantages, token_budget=budget)
@@ -48,6 +55,7 @@ def test_every_token_is_packed_once_in_its_own_context_within_the_budget(seed):
         for group, row in zip(groups, advantages, strict=True)
         for completion, advantage in zip(group.completions, row, strict=True)
         for i, token in enumerate(completion.ids)
+        if i in completion.sampled
     ]
     assert sorted(each for batch in batches for each in unpack(batch)) == sorted(expected)
     assert all(len(batch.tokens) <= max(budget, 40) and batch.total_tokens == len(expected) for batch in batches)
@@ -62,6 +70,18 @@ def test_a_prompt_stands_once_and_a_group_without_gradient_not_at_all():
     assert (batch.mask.sum(), batch.total_tokens, batch.total_completions) == (80, 160, 16)
     assert [len(batch.tokens) for batch in rl.pack(groups, advantages, keep_all=True)] == [344]
     assert len(rl.pack(groups[1:], advantages[1:])) == 0
+
+
+def test_each_target_carries_its_groups_cut_and_its_completions_sampled_length():
+    class Narrow(rollout.Sampling):
+        cut = (5, 0.5)
+
+    episode = rollout.Completion([4, 5, 6, 7], [-1.0, 0.0, 0.0, -2.0], "stop", 1, given=((1, 3),))
+    groups = [rollout.Group((3,), [episode], sampling) for sampling in (Narrow(), rollout.Sampling())]
+    (batch,) = rl.pack(groups, [[1.0], [1.0]])
+    assert batch.cut[batch.mask].tolist() == [[5, 0.5]] * 2 + [[0, 1]] * 2
+    assert (batch.lengths[batch.mask].tolist(), batch.sampled[batch.mask].tolist()) == ([2] * 4, [-1, -2] * 2)
+    assert [batch.cut for batch in rl.pack(groups[1:], [[1.0]])] == [None]
 
 
 @pytest.mark.parametrize("kind", ["dapo", "grpo"])
