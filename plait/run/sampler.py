@@ -55,6 +55,17 @@ class Sampler:
     def encode(self, data: Data) -> Prompts:
         return encode(data, self.tokenizer, self.model.config, self.settings)
 
+    def draw(self, prompts: Prompts, rows: Sequence[int], **options: Any) -> list[rollout.Group]:
+        """A group for each row. The options are those of `Engine.sample`."""
+        return self.engine.sample(None, [prompts.ids[row] for row in rows], **options)
+
+    def score(
+        self, prompts: Prompts, rows: Sequence[int], completions: Sequence[rollout.Completion], state: SimpleNamespace
+    ) -> Scores:
+        """`rows` has an entry for each completion."""
+        ids = [completion.ids for completion in completions]
+        return self.rewards.score(prompts.data, rows, [self.tokenizer.decode(each) for each in ids], ids, state)
+
     def sample(
         self, prompts: Prompts, rows: Sequence[int], state: SimpleNamespace, **options: Any
     ) -> tuple[list[rollout.Group], list[str], Scores]:
@@ -68,8 +79,7 @@ class Sampler:
                 scoring.add(slot, rows[slot], texts[slot], ids)
 
             with self.display.phase("rollout", len(rows) * options["n"]):
-                ids = [prompts.ids[row] for row in rows]
-                groups = self.engine.sample(None, ids, on_completion=self.display.advance, on_group=score, **options)
+                groups = self.draw(prompts, rows, on_completion=self.display.advance, on_group=score, **options)
             with self.display.phase("reward"):
                 return groups, [text for slot in sorted(texts) for text in texts[slot]], scoring.finish()
 
@@ -80,12 +90,9 @@ class Sampler:
         scores = []
         with self.display.phase("evaluating", len(rows)):
             for some in filter(None, (rows[:EVAL_ROWS], rows[EVAL_ROWS:])):  # a broken reward should fail early
-                asked = [prompts.ids[row] for row in some]
-                groups += self.engine.sample(None, asked, n=1, sampling=greedy, on_completion=self.display.advance)
+                groups += self.draw(prompts, some, n=1, sampling=greedy, on_completion=self.display.advance)
                 for part in (rows[start : start + EVAL_ROWS] for start in some[::EVAL_ROWS]):
-                    ids = [groups[row].completions[0].ids for row in part]
-                    texts = [self.tokenizer.decode(each) for each in ids]
-                    scores.append(self.rewards.score(prompts.data, part, texts, ids, state))
+                    scores.append(self.score(prompts, part, [groups[row].completions[0] for row in part], state))
         totals = [total for each in scores for total in each.totals]
         return {
             "reward": mean(totals),
@@ -101,7 +108,7 @@ class Sampler:
 
 def length_metrics(groups: Sequence[rollout.Group]) -> dict[str, Any]:
     completions = [completion for group in groups for completion in group.completions]
-    lengths = [len(completion.ids) for completion in completions]
+    lengths = [len(completion.sampled) for completion in completions]
     return {
         "completions/tokens": sum(lengths),
         "completions/mean_length": mean(lengths),
