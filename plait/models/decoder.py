@@ -87,9 +87,18 @@ class Model:
         """[rows, vocabulary], in float32 at least."""
         return ops.widen(F.linear(hidden, self.cast(params.embedding if params.head is None else params.head)))
 
-    def distribution(self, params: Params[Tensor], hidden: Tensor, rows: Tensor, temperature: Tensor) -> Tensor:
+    def distribution(
+        self,
+        params: Params[Tensor],
+        hidden: Tensor,
+        rows: Tensor,
+        temperature: Tensor,
+        cut: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> Tensor:
         """Log-probabilities [rows, vocabulary] of the token after each of `rows`. Sampler and trainer both use it."""
-        return (self.logits(params, F.embedding(rows, hidden)) / temperature[:, None]).log_softmax(-1)
+        logits = self.logits(params, F.embedding(rows, hidden)) / temperature[:, None]
+        return (logits if cut is None else ops.truncate(logits, cut, targets)).log_softmax(-1)
 
     def score(self, params: Params[Tensor], batch: Sequences) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and the entropy of the distribution that it came from: both [targets]."""
@@ -97,7 +106,7 @@ class Model:
 
     def read(self, params: Params[Tensor], hidden: Tensor, batch: Sequences) -> tuple[Tensor, Tensor]:
         """`score`, from the hidden states."""
-        logprobs = self.distribution(params, hidden, batch.rows, batch.temperature)
+        logprobs = self.distribution(params, hidden, batch.rows, batch.temperature, batch.cut, batch.targets)
         targets = batch.targets.view_as(batch.rows)  # tells a trace that the two are equally long
         return logprobs.gather(-1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 

@@ -22,6 +22,7 @@ class Segment(NamedTuple):
     offset: int
     pages: list[int]
     draw: tuple[float, float] | None = None  # to sample after the last token: the temperature and the random number
+    cut: tuple[float, float] | None = None  # of that draw: `Sampling.cut`
 
 
 @tree.node
@@ -31,6 +32,7 @@ class Tick(tree.Ragged):
     rows: Tensor  # [rows]: the tokens after which to sample
     temperature: Tensor  # [rows]
     uniform: Tensor  # [rows] float64, as `ops.sample` takes it
+    cut: Tensor | None = None  # [rows, 2] float32, as `ops.truncate` takes it, unless no row has one
 
 
 def decode(
@@ -45,7 +47,7 @@ def decode(
         second = decode(model, params, first[0], tick[1], record)
         return second[0], first[1:], second[1:]
     hidden, cache, chosen = model.forward(params, tick.tokens, tick.layout, cache)
-    logprobs = model.distribution(params, hidden, tick.rows, tick.temperature)
+    logprobs = model.distribution(params, hidden, tick.rows, tick.temperature, tick.cut)
     tokens = ops.sample(logprobs, tick.uniform)
     routes = [torch.stack(chosen, 1).short()] if record else []
     return cache, tokens, logprobs.gather(-1, tokens[:, None]), *routes
@@ -88,10 +90,13 @@ def make_tick(work: Sequence[Segment], bucket: Callable[[int], int] = lambda siz
     segments[len(work) :, 0] = start
 
     rows, temperature, uniform = zip(*draws, *[(0, 1.0, -1.0)] * (padded(len(draws)) - len(draws)), strict=True)
+    cuts = [segment.cut for segment in work if segment.draw]
+    cut = [each or ops.NO_CUT for each in cuts] + [(1.0, 1.0)] * (len(rows) - len(cuts))  # padding takes the quickest
     return Tick(
         torch.tensor(tokens),
         Paged(*map(torch.tensor, (positions, segments, pages, slots))),
         torch.tensor(rows),
         torch.tensor(temperature, dtype=torch.float32),
         torch.tensor(uniform, dtype=torch.float64),
+        torch.tensor(cut, dtype=torch.float32) if any(cuts) else None,
     )

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -16,6 +17,7 @@ from plait.models import Config, Params
 T = TypeVar("T")
 
 RELOADS = 3  # in a row, with no completion in between
+BROKEN_TEXT = re.compile("[\ud800-\udfff\ufffd]")
 
 
 class EngineLost(PlaitError):
@@ -29,17 +31,28 @@ class Sampling:
     max_new_tokens: int = 512
     temperature: float = 1.0  # 0 takes the likeliest token
     ignore_eos: bool = False
+    top_k: int | None = None  # draw only from so many of the likeliest tokens,
+    top_p: float = 1.0  # and of those only from the fewest that hold this share of their mass
+    stop: tuple[str, ...] = ()  # a completion ends with the token that completes one of these texts
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_new_tokens, Integral) or self.max_new_tokens < 1:
             raise PlaitError(f"max_new_tokens must be a whole number of at least 1, not {self.max_new_tokens}.")
         if self.temperature != 0 and not 1e-6 <= self.temperature <= 1e6:
             raise PlaitError(f"temperature must be 0, or from 1e-6 to 1e6, not {self.temperature}.")
+        if self.top_k is not None and (not isinstance(self.top_k, Integral) or self.top_k < 1):
+            raise PlaitError(f"top_k must be None, or a whole number of at least 1, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise PlaitError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()))
+        if not all(isinstance(each, str) and each and not BROKEN_TEXT.search(each) for each in self.stop):
+            raise PlaitError(f"Each stop string must be text of one or more whole characters, not {self.stop!r}.")
 
     @property
     def cut(self) -> tuple[float, float] | None:
-        """(top-k, top-p), or None where the whole distribution is drawn from."""
-        return None
+        """(top-k, top-p), or None where the whole distribution is drawn from. A top-k of 0 keeps all."""
+        whole = not self.temperature or (self.top_k is None and self.top_p == 1)
+        return None if whole else (float(min(self.top_k or 0, 1 << 24)), float(self.top_p))
 
     @property
     def scoring_temperature(self) -> float:
@@ -73,6 +86,7 @@ class Request:
     prompt: tuple[int, ...]
     sampling: Sampling
     seed: tuple[int, ...]  # with the weights and the prompt, it alone decides the completion
+    keep: bool = False  # a longer prompt may follow under this id, so its KV is worth keeping, where it lies
 
     def check(self, config: Config) -> None:
         length, new = len(self.prompt), self.sampling.max_new_tokens

@@ -21,7 +21,8 @@ class Spread(Engine):
         self.own, self.model, self.mesh, self.exact = own, model, mesh, own.exact
         self.name = f"{own.name} on {mesh}"
         self.replicas, self.replica = mesh.dp, mesh.group("dp").index
-        self._queued: dict[tuple[int, ...], list[Request]] = defaultdict(list)
+        self._queued: dict[Hashable, list[Request]] = defaultdict(list)
+        self._homes: dict[Hashable, int] = {}  # the replica that has the KV of a request's earlier turn
         self._running: list[dict[Hashable, int]] | None = None  # for each replica, its requests' tokens
 
     def load(self, params: Params[Tensor]) -> None:
@@ -37,7 +38,7 @@ class Spread(Engine):
     def submit(self, request: Request) -> None:
         request.check(self.model.config)
         loaded(self._running)
-        self._queued[request.prompt].append(request)
+        self._queued[request.prompt, self._homes.get(request.id)].append(request)
 
     def poll(self) -> dict[Hashable, Completion]:
         running, new = loaded(self._running), self._assign()
@@ -58,6 +59,7 @@ class Spread(Engine):
     def release(self) -> None:
         self._running = None
         self._queued.clear()
+        self._homes.clear()
         self.own.release()
 
     def close(self) -> None:
@@ -71,7 +73,8 @@ class Spread(Engine):
             groups = sorted([*groups[:-1], largest[::2], largest[1::2]], key=_tokens)
         loads, own = [sum(each.values()) for each in running], []
         for group in reversed(groups):
-            replica = loads.index(min(loads))
+            replica = self._homes.get(group[0].id, loads.index(min(loads)))
+            self._homes |= {request.id: replica for request in group if request.keep}
             loads[replica] += _tokens(group)
             running[replica] |= {request.id: _tokens([request]) for request in group}
             own += group * (replica == self.replica)

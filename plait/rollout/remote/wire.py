@@ -15,7 +15,7 @@ from plait.errors import PlaitError
 from plait.models import Model
 from plait.rollout.protocol import Completion
 
-PROTOCOL = 1
+PROTOCOL = 2
 TOKEN_VARIABLE = "PLAIT_TOKEN"
 
 
