@@ -1,5 +1,6 @@
 """Pure forward functions, and Hugging Face checkpoints in and out."""
 
+from plait.models.chat import Chat
 from plait.models.checkpoint import check_params, describe, load, load_params, paired, save, weight_files
 from plait.models.config import Config
 from plait.models.decoder import Model, Sequences
@@ -7,6 +8,7 @@ from plait.models.params import Params, check_mesh, specs, tensor_splits
 from plait.models.text import Prompt, Tokenizer
 
 __all__ = [
+    "Chat",
     "Config",
     "Model",
     "Params",

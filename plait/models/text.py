@@ -1,6 +1,6 @@
 """Text to token ids and back, as the checkpoint's own tokenizer and chat template do it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,11 @@ Prompt = str | list[dict[str, Any]]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path | None) -> None:
+    """`tools` are shown in every chat: functions with type hints and a docstring, or their JSON schemas."""
+
+    def __init__(self, folder: Path | None, tools: Sequence[Callable[..., Any] | dict[str, Any]] = ()) -> None:
         from transformers import AutoTokenizer  # slow to import
+        from transformers.utils import get_json_schema
 
         # Without these files, `transformers` builds a tokenizer with an empty vocabulary.
         if folder is None or not any(
@@ -23,6 +26,7 @@ class Tokenizer:
         except Exception as error:  # the Rust parser raises plain Exception
             raise PlaitError(f"Cannot read the tokenizer in {folder}: {error}") from None
         self.eos_id: int | None = self.hf.eos_token_id
+        self.tools = [get_json_schema(tool) if callable(tool) else tool for tool in tools] or None
 
     def encode(self, prompt: Prompt) -> list[int]:
         """A string is used as it is; messages go through the chat template. A BOS token is never doubled."""
@@ -32,14 +36,16 @@ class Tokenizer:
 
     def render(self, prompt: Prompt) -> str:
         """The text that is tokenized."""
-        if isinstance(prompt, str):
-            return prompt
+        return prompt if isinstance(prompt, str) else self.apply_template(prompt, tools=self.tools)
+
+    def apply_template(self, messages: list[dict[str, Any]], **options: Any) -> Any:
+        """`apply_chat_template`, by default as text that ends where the model's turn begins."""
         if not self.hf.chat_template:
             raise PlaitError("The prompt is a list of messages, but the model has no chat template.")
         from jinja2 import TemplateError
 
         try:
-            return self.hf.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+            return self.hf.apply_chat_template(messages, **{"add_generation_prompt": True, "tokenize": False} | options)
         except (TemplateError, TypeError) as error:
             raise PlaitError(f"The model's chat template refuses these messages: {error}") from None
 

@@ -8,7 +8,9 @@ from plait import passes
 from plait.errors import PlaitError
 from plait.fx import Jitted
 from plait.models import Model, check_mesh
+from plait.rollout.conversation import Conversation
 from plait.rollout.embedded import Embedded
+from plait.rollout.episodes import Environment, Episode, Episodes
 from plait.rollout.protocol import Completion, Engine, Group, Limits, Request, Sampling
 from plait.rollout.spread import Spread
 from plait.rollout.vllm import environment
@@ -18,7 +20,20 @@ from plait.rollout.vllm.tiers import Tiers
 from plait.sharding import Mesh
 from plait.target import default_device
 
-__all__ = ["Completion", "Engine", "Group", "Limits", "Request", "Sampling", "Tiers", "engine"]
+__all__ = [
+    "Completion",
+    "Conversation",
+    "Engine",
+    "Environment",
+    "Episode",
+    "Episodes",
+    "Group",
+    "Limits",
+    "Request",
+    "Sampling",
+    "Tiers",
+    "engine",
+]
 
 
 def engine(

@@ -99,7 +99,7 @@ _unpickle = cache(pickle.loads)
 
 
 @cache
-def _import(file: Path) -> ModuleType:
+def import_file(file: Path) -> ModuleType:
     """Under its own name where that is free, so that its neighbours and its own pools can import it."""
     sys.path.insert(0, str(file.parent))
     taken = sys.modules.get(file.stem)
@@ -116,7 +116,7 @@ def _import(file: Path) -> ModuleType:
 def _function(reward: Reward, pickled: bytes) -> Callable[..., Any]:
     if reward.slot is not None:
         return _unpickle(pickled)[reward.slot]
-    members = vars(_import(reward.file.absolute()) if reward.file else builtin_rewards)
+    members = vars(import_file(reward.file.absolute()) if reward.file else builtin_rewards)
     functions = {name: value for name, value in members.items() if callable(value)}
     if reward.name not in functions:
         raise _Refusal(f"{reward.file} has no function {reward.name!r}.{suggest(reward.name, functions)}")

@@ -42,8 +42,9 @@ class CrewEngine(rollout.Engine):
 class Sampler:
     """A model on its ranks, and all that it takes to sample from it and score the result."""
 
-    def __init__(self, settings: EvalSettings, rewards: Rewards, display: Display, crew: Crew) -> None:
-        self.settings, self.rewards, self.display, self.crew = settings, rewards, display, crew
+    def __init__(self, settings: EvalSettings, rewards: Rewards | None, display: Display, crew: Crew) -> None:
+        self.settings, self.display, self.crew = settings, display, crew
+        self.rewards: Any = rewards  # without them it only draws
         self.model = models.describe(settings.model)
         self.tokenizer = models.Tokenizer(self.model.folder)
         crew.start(self.model)
