@@ -1,5 +1,6 @@
 """Pure forward functions, and Hugging Face checkpoints in and out."""
 
+from plait.models.adapters import Adapters, Lora
 from plait.models.chat import Chat
 from plait.models.checkpoint import check_params, describe, load, load_params, paired, save, weight_files
 from plait.models.config import Config
@@ -8,8 +9,10 @@ from plait.models.params import Params, check_mesh, specs, tensor_splits
 from plait.models.text import Prompt, Tokenizer
 
 __all__ = [
+    "Adapters",
     "Chat",
     "Config",
+    "Lora",
     "Model",
     "Params",
     "Prompt",

@@ -12,9 +12,17 @@ Leaf = TypeVar("Leaf")
 
 
 @tree.node
+class Adapter(Generic[Leaf]):
+    a: Leaf  # [rank, inputs]
+    b: Leaf  # [outputs, rank]
+    scale: float = tree.static()
+
+
+@tree.node
 class Linear(Generic[Leaf]):
     weight: Leaf
     bias: Leaf | None
+    adapter: Adapter[Leaf] | None = None
 
 
 @tree.node

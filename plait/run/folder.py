@@ -64,6 +64,7 @@ class Folder:
         self.identity |= {name: getattr(self.settings, name) for name in fixed if name not in BY_CONTENT} | fingerprints
         # A reward's file may move, and be mended.
         self.identity["reward"] = [Path(str(reward)).name for reward in parse_rewards(self.settings)]
+        self.identity["loss"] = Path(self.settings.loss).name
         if not (self.path / IDENTITY).exists():
             return
         stored = read_json(self.path / IDENTITY)
@@ -139,6 +140,8 @@ class Folder:
         values |= {name: formats.absolute(source) for name, source in sources.items() if source}
         if Path(values["model"]).is_dir():
             values["model"] = str(Path(values["model"]).absolute())
+        if ":" in values["loss"]:
+            values["loss"] = str(Path(values["loss"]).expanduser().absolute())
         if folders := values.get("kv_folder"):
             values["kv_folder"] = [str(Path(folder).expanduser().absolute()) for folder in folders]
         rewards = parse_rewards(self.settings)

@@ -52,11 +52,16 @@ class Trainer:
         self.state, self.applied = rl.State.create(self.state.params, optimizer), 0
         self.update = self.update or update
 
+    @property
+    def params(self) -> models.Params[Tensor]:
+        """The weights to sample from."""
+        return self.state.params
+
     def check_engine(self, prompt: Sequence[int]) -> None:
-        engines.check_agreement(self.engine, self.model, self.state.params, prompt, self.settings.max_new_tokens)
+        engines.check_agreement(self.engine, self.model, self.params, prompt, self.settings.max_new_tokens)
 
     def begin_rollout(self) -> None:
-        self.engine.load(self.state.params)
+        self.engine.load(self.params)
 
     def poll(self, requests: list[rollout.Request]) -> dict[Hashable, rollout.Completion]:
         for request in requests:
@@ -70,10 +75,17 @@ class Trainer:
         self, groups: list[rollout.Group], advantages: list[list[float]], token_budget: int | None, keep_all: bool
     ) -> dict[str, Any]:
         """If it fails, the state is as it was."""
-        assert self.applied is not None and self._saving is None
+        assert self.applied is not None
         batch = rl.pack(
             groups, advantages, token_budget=token_budget, keep_all=keep_all, mesh=self.mesh, overlap=self.overlap
         )
+        scalars = self.apply(batch)
+        self.applied += 1
+        return scalars
+
+    def apply(self, batch: Any) -> dict[str, Any]:
+        """One update. If it fails, the state is as it was."""
+        assert self._saving is None
         scalars: dict[str, Tensor] | None = None
         try:
             self.state, scalars = self.update(self.state, batch, self.reference)
@@ -86,7 +98,6 @@ class Trainer:
             if self.mesh.size > 1:
                 world.current().fail(f"rank {self.mesh.rank} {OUT_OF_MEMORY}")
             raise PlaitError(f"The device {OUT_OF_MEMORY}.")
-        self.applied += 1
         return {name: scalar.item() for name, scalar in scalars.items()}
 
     def start_saving(self, folder: Path) -> None:
