@@ -17,7 +17,7 @@ TOLERANCE = {torch.float64: 1e-12, torch.float32: 5e-6, torch.float16: 2**-9, to
 # The parameters of ops whose first axis is the batch's.
 PER_TOKEN = (
     *("x", "self", "input", "q", "k", "v", "cos", "sin", "positions", "indices"),
-    *("hidden", "temperature", "targets", "uniform", "logprobs"),
+    *("hidden", "temperature", "targets", "uniform", "cut", "logprobs"),
 )
 BATCHES = (1, 2, 3, 5, 8, 13, 32, 57, 130, 520)
 

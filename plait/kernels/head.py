@@ -41,6 +41,10 @@ def empty_drawn(logits: Tensor, *_: object) -> Tensor:
     return logits.new_empty(logits.shape[0], 2)
 
 
+def empty_gradients(hidden: Tensor, weight: Tensor, frozen: bool, *_: object) -> tuple[Tensor, Tensor]:
+    return hidden.new_empty(hidden.shape), weight.new_empty(0 if frozen else weight.shape)
+
+
 def merge_gradient(grads: Any, outputs: Any, summaries: Tensor, targets: Tensor, leaf: int) -> tuple[Tensor]:
     (_, entropy, lse), zeros = outputs, torch.zeros_like(summaries[..., 0])
     d_logprobs, d_entropy = (zeros if grad is None else grad.reshape(-1, 1) for grad in grads[:2])

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from plait.ops.attend import attention, from_dealt, paged_attention, to_dealt
+from plait.ops.cut import truncate
 from plait.ops.dense import linear, rms_norm, rope, sample, widen
 from plait.ops.library import op
 
@@ -50,8 +51,19 @@ def paged_rope_attention(
     return to_dealt(paged_attention(whole, keys, values, segments, pages), q.shape[0], first, step)
 
 
-def _distribution(hidden: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:
-    return (linear(widen(hidden), widen(weight)) / temperature).log_softmax(-1)
+def _logits(hidden: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:
+    return linear(widen(hidden), widen(weight)) / temperature
+
+
+def _read(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
+    return logprobs.gather(-1, targets), -(logprobs.exp() * logprobs).sum(-1)
+
+
+def draw(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
+    tokens = sample(logprobs, uniform)
+    return tokens, logprobs.gather(-1, tokens[:, None])
 
 
 @op
@@ -61,13 +73,26 @@ def head_logprobs(hidden: Tensor, weight: Tensor, temperature: Tensor, targets: 
     hidden is [rows, width], weight [vocabulary, width], temperature float32 [rows, 1]. Its kernels give no
     gradient to `temperature`.
     """
-    logprobs = _distribution(hidden, weight, temperature)
-    return logprobs.gather(-1, targets), -(logprobs.exp() * logprobs).sum(-1)
+    return _read(_logits(hidden, weight, temperature), targets)
 
 
 @op
 def head_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """Tokens [rows] drawn as in `sample`, and their log-probabilities [rows, 1], bit-equal to `head_logprobs`'."""
-    logprobs = _distribution(hidden, weight, temperature)
-    tokens = sample(logprobs, uniform)
-    return tokens, logprobs.gather(-1, tokens[:, None])
+    return draw(_logits(hidden, weight, temperature), uniform)
+
+
+@op
+def cut_logprobs(
+    hidden: Tensor, weight: Tensor, temperature: Tensor, cut: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`head_logprobs` of the distribution that `truncate` leaves, given the same targets."""
+    return _read(truncate(_logits(hidden, weight, temperature), cut, targets), targets)
+
+
+@op
+def cut_sample(
+    hidden: Tensor, weight: Tensor, temperature: Tensor, cut: Tensor, uniform: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`head_sample` from the distribution that `truncate` leaves, bit-equal to `cut_logprobs`."""
+    return draw(truncate(_logits(hidden, weight, temperature), cut), uniform)

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.ops.attend import attention, from_dealt, to_dealt
+from plait.ops.cut import truncate
 from plait.ops.dense import linear, sample, widen
-from plait.ops.fused import norm_rope
+from plait.ops.fused import draw, norm_rope
 from plait.ops.library import op
 
 
@@ -91,3 +92,9 @@ def head_draw(logits: Tensor, summaries: Tensor, uniform: Tensor, first: int, le
     drawn = sample(logprobs, uniform)[:, None]
     word = drawn - before.shape[1]
     return torch.cat([word + first, logprobs.gather(1, drawn)], 1).where((word >= 0) & (word < words), 0)
+
+
+@op
+def cut_draw(logits: Tensor, summaries: Tensor, cut: Tensor, uniform: Tensor, leaf: int) -> tuple[Tensor, Tensor]:
+    """`cut_sample`'s results from `head_logits`' for the whole vocabulary."""
+    return draw(truncate(logits, cut), uniform)

@@ -24,6 +24,11 @@ class _Head(NamedTuple):
     weight: fx.Node
     steps: list[fx.Node]
     temperature: fx.Node | float
+    cut: fx.Node | None  # of an `ops.truncate` just before the `log_softmax`,
+    spared: fx.Node | None  # and its targets
+
+    def operands(self, last: Any) -> tuple[Any, ...]:
+        return self.hidden, self.weight, self.temperature, *([self.cut] if self.cut else []), last
 
 
 def fuse_head(program: Program) -> Program:
@@ -46,26 +51,43 @@ def _rule(logprobs: fx.Node) -> str | None:
     if not movable([head.product, gather, *draws, *entropy]):
         raise Miss("a tensor is written between the linear and the gather")
 
+    if head.cut and not (_is_packed(head, logprobs) and (not head.spared if draws else _spares(head, index))):
+        raise Miss("a cut is fused only with a temperature for each row, and with the gather's tokens as its targets")
+
     if not draws:
+        op = fused.cut_logprobs if head.cut else fused.head_logprobs
         first_use = min([gather, *(entropy[-1].users if entropy else ())])
         if index > first_use:
             raise Miss("its entropy is used before the targets are known")
         if _is_packed(head, logprobs):
-            _fuse(first_use, fused.head_logprobs, (*head[1:3], head.temperature, index), [gather, *entropy[-1:]])
+            _fuse(first_use, op, head.operands(index), [gather, *entropy[-1:]])
         else:
             _fuse_batched(first_use, head, index, [gather, *entropy[-1:]])
-        return "head_logprobs" + " with entropy" * bool(entropy)
+        return ("cut_logprobs" if head.cut else "head_logprobs") + " with entropy" * bool(entropy)
     drawn = len(draws) == 1 and match(index, aten.unsqueeze.default) in ([draws[0], 1], [draws[0], -1])
     if not drawn or entropy or learned(logprobs) or not _is_packed(head, logprobs):
         raise Miss("a draw is fused only with its own log-probability, a temperature for each row, and no gradient")
-    _fuse(draws[0], fused.head_sample, (*head[1:3], head.temperature, draws[0].args[1]), [draws[0], gather])
-    return "head_sample"
+    _fuse(
+        draws[0],
+        fused.cut_sample if head.cut else fused.head_sample,
+        head.operands(draws[0].args[1]),
+        [draws[0], gather],
+    )
+    return "cut_sample" if head.cut else "head_sample"
+
+
+def _spares(head: _Head, index: fx.Node) -> bool:
+    while args := match(index, aten.unsqueeze.default, aten.view_as.default, *_RESHAPES):
+        if (index := args[0]) is head.spared:
+            break
+    return index is head.spared
 
 
 def _head(logprobs: fx.Node) -> _Head:
     logits, dim, _ = match(logprobs, aten.log_softmax.int)
     if not is_last(dim, logprobs):
         raise Miss("it is not over the last axis")
+    logits, cut, spared = match(logits, ops.truncate) or (logits, None, None)
     steps: list[fx.Node] = []
     temperatures: list[Any] = []
     dtype = min(value(logits).dtype, value(logprobs).dtype, key=lambda dtype: dtype.itemsize)
@@ -85,7 +107,7 @@ def _head(logprobs: fx.Node) -> _Head:
     hidden, weight = _product(logits)
     if dtype.itemsize < value(logits).dtype.itemsize or value(logprobs).dtype.itemsize > max(4, value(logits).itemsize):
         raise Miss("it is not computed in the precision of the linear, or in float32")
-    return _Head(logits, hidden, weight, steps, (*temperatures, 1.0)[0])
+    return _Head(logits, hidden, weight, steps, (*temperatures, 1.0)[0], cut, spared)
 
 
 def _widens(before: fx.Node, after: fx.Node) -> bool:

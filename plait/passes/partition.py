@@ -1,20 +1,18 @@
 """Turns one op into this rank's share of it. Each function here gives the node that takes the op's place."""
 
 import math
-import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from plait import ops
-from plait.fx.graph import results
 from plait.ops import fused, partial
+from plait.passes import vocabulary
 from plait.passes.experts import is_routed, route
 from plait.passes.labels import Rule, rule_of
-from plait.passes.placement import TOKENS, Placer, ordered, refusal, splits, whole
+from plait.passes.placement import TOKENS, Placer, has_copies, ordered, refusal, splits, whole
 from plait.sharding import Split
 from plait.sharding.splits import Splits, local_shape, on_dim
 from plait.torch_private import arguments
@@ -60,7 +58,7 @@ def _claims(placer: Placer, node: fx.Node, rule: Rule) -> list[tuple[Hashable, S
     for x, labels in operands:
         for split in splits(x):
             label, earlier = labels[split.dim], claims.get(split.axes)
-            summable = label in list(rule.summed) and not split.dealt and not _has_copies(split)
+            summable = label in list(rule.summed) and not split.dealt and not has_copies(split)
             if label is None or not (label in list(rule.result) or summable):
                 continue
             if split.stored and not (alike and (rule.elementwise or summable) and not rule.costly):
@@ -79,11 +77,6 @@ def _claims(placer: Placer, node: fx.Node, rule: Rule) -> list[tuple[Hashable, S
     fixed = [label for label, split in claims.values() if split.parts]
     lost = {labels[s.dim] for x, labels in operands for s in splits(x) if s.parts} - set(fixed)
     return [(label, s) for label, s in claims.values() if s.parts or label not in (fixed if s.dealt else lost)]
-
-
-def _has_copies(split: Split) -> bool:
-    filled = [part for part in split.parts or () if part[0] < part[1]]
-    return len(set(filled)) < len(filled)
 
 
 def _spread(claims: list[tuple[Hashable, Split]], labels: Sequence[Hashable]) -> Splits:
@@ -203,45 +196,6 @@ def _heads(q: fx.Node, k: fx.Node) -> tuple[Splits, Splits]:
     return (), ()
 
 
-def _head(placer: Placer, node: fx.Node, hidden: Any, weight: Any, temperature: Any, last: Any) -> fx.Node:
-    """Only four numbers for each row and leaf of the vocabulary cross ranks. `last` is the targets, or the uniforms."""
-    (rows, _), size, scoring = whole(hidden).shape, whole(weight).shape[0], node.target is fused.head_logprobs
-    leaf, tokens = ops.vocabulary_leaf(size), [TOKENS] * (scoring and placer.mesh.cp > 1)
-    words = [s for s in splits(weight) if s.dim == 0 and s.parts and not _has_copies(s)]
-    words = [s for s in words if all(start % leaf == 0 or start == size for start, _ in s.parts or ())]
-    hidden, temperature, last = (placer.move(x, tokens) for x in (hidden, temperature, last))
-    weight = placer.move(weight, words, kept=True)  # the backward pass begins with it
-
-    def floats(*shape: Any) -> Tensor:
-        return ops.widen(whole(hidden)).new_empty(rows, *shape)
-
-    def item(parent: fx.Node, index: int, like: Tensor, how: Sequence[Split]) -> fx.Node:
-        return placer.call(operator.getitem, (parent, index), like, how)
-
-    if not words:
-        made = placer.call(node.target, (hidden, weight, temperature, last))
-    else:
-        parts, group = words[0].parts or (), placer.mesh.group(*words[0].axes)
-        leaves = replace(words[0], dim=1, parts=tuple((-(-a // leaf), -(-b // leaf)) for a, b in parts))
-        first, summaries = parts[group.index][0], (floats(-(-size // leaf), 4), (leaves, *tokens))
-        if scoring:
-            targets = placer.compute(aten.sub.Tensor, last, first)
-            own = placer.call(partial.head_summaries, (hidden, weight, temperature, targets, leaf), *summaries)
-            made = placer.call(partial.head_merge, (placer.move(own, tokens), last, leaf))
-        else:
-            both = placer.call(partial.head_logits, (hidden, weight, temperature, leaf))
-            logits, own = item(both, 0, floats(size), [on_dim(words[0], 1)]), item(both, 1, *summaries)
-            drawn = placer.call(partial.head_draw, (logits, placer.move(own), last, first, leaf), floats(2))
-            drawn = placer.total(drawn, group, floats(2), ())
-            token = placer.compute(aten.to.dtype, placer.compute(aten.select.int, drawn, 1, 0), torch.int64)
-            outputs = token, placer.compute(aten.slice.Tensor, drawn, 1, 1)
-    # The loss gets whole results, so that it may mix a sequence's tokens as it likes.
-    for index, old in sorted(results(node).items()):
-        new = outputs[index] if words and not scoring else placer.move(item(made, index, whole(old), tokens))
-        old.replace_all_uses_with(new)
-    return node
-
-
 _RESHAPES = (
     *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.flatten.using_ints, aten.unflatten.int),
     *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.default, aten.view_as.default),
@@ -250,5 +204,5 @@ ATTENTIONS = ops.attention, ops.paged_attention, fused.rope_attention, fused.pag
 SPECIAL: dict[Any, Callable[..., fx.Node]] = {
     **dict.fromkeys(_RESHAPES, _reshape),
     **dict.fromkeys(ATTENTIONS, _attention),
-    **dict.fromkeys([fused.head_logprobs, fused.head_sample], _head),
+    **vocabulary.RULES,
 }

@@ -36,6 +36,11 @@ def ordered(each: Sequence[Split]) -> Splits:
     return tuple(sorted(each, key=lambda split: (split.stored, split.dealt, split.axes, split.dim)))
 
 
+def has_copies(split: Split) -> bool:
+    filled = [part for part in split.parts or () if part[0] < part[1]]
+    return len(set(filled)) < len(filled)
+
+
 def refusal(node: fx.Node, problem: str) -> PlaitError:
     return PlaitError(f"Cannot shard {node.target}, at {node.meta.get('source', 'an unknown line')}: {problem}")
 

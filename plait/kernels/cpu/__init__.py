@@ -3,7 +3,7 @@
 import torch
 
 from plait import ops
-from plait.kernels.cpu import attention, experts, head, matmul, norm
+from plait.kernels.cpu import attention, cut, experts, head, matmul, norm
 from plait.kernels.kernel import Kernel
 from plait.ops import fused, partial
 
@@ -23,6 +23,9 @@ KERNELS = tuple(
         (partial.head_merge, head.cpu_head_merge),
         (partial.head_logits, head.cpu_head_logits),
         (partial.head_draw, head.cpu_head_draw),
+        (fused.cut_logprobs, cut.cpu_cut_logprobs),
+        (fused.cut_sample, cut.cpu_cut_sample),
+        (partial.cut_draw, cut.cpu_cut_draw),
         (ops.expert_weights, experts.cpu_expert_weights),
         (ops.permute, experts.cpu_permute),
         (ops.grouped_linear, experts.cpu_grouped_linear),

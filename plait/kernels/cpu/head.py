@@ -45,13 +45,14 @@ def _shifts(summaries: Tensor) -> tuple[Tensor, Tensor]:
     return shifts - log_total, peak + log_total
 
 
-@opaque(lambda hidden, weight, *_: (hidden.new_empty(hidden.shape), weight.new_empty(weight.shape)))
+@opaque(head.empty_gradients)
 def _cpu_head_backward(
-    hidden: Tensor, weight: Tensor, temperature: Tensor, targets: Tensor, leaf: int, summaries: Tensor, grad: Tensor
-) -> tuple[Tensor, Tensor]:
+    hidden: Tensor, weight: Tensor, frozen: bool, temperature: Tensor, targets: Tensor, leaf: int,
+    summaries: Tensor, grad: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """With s = z - peak, a logit's gradient is `exp(s) (d_total + d_moment (1 + s))`, plus the target's."""
     scaled, through_moment = hidden / temperature, grad[..., 2].any()
-    d_hidden, d_weight = torch.zeros(hidden.shape), torch.empty(weight.shape)
+    d_hidden, d_weight = torch.zeros(hidden.shape), torch.empty(0 if frozen else weight.shape)
     for rows in _spans(len(hidden), SCORED_ROWS):
         for i, words in enumerate(_spans(len(weight), leaf)):
             _, d_total, d_moment, d_logit = grad[rows, i].split(1, 1)
@@ -60,12 +61,13 @@ def _cpu_head_backward(
             place, inside = _locate(targets[rows], words)
             d_logits = shifted.exp_().mul_(factor).scatter_add_(1, place, d_logit * inside)
             d_hidden[rows].addmm_(d_logits, weight[words])
-            d_weight[words].addmm_(d_logits.T, scaled[rows], beta=1 if rows.start else 0)
+            if not frozen:
+                d_weight[words].addmm_(d_logits.T, scaled[rows], beta=1 if rows.start else 0)
     return d_hidden / temperature, d_weight
 
 
-def _gradient(grads: Any, outputs: Any, *args: Any) -> tuple[Tensor, Tensor]:
-    return _cpu_head_backward(*(*args, outputs[0], grads[0]))
+def _gradient(grads: Any, outputs: Any, hidden: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _cpu_head_backward(hidden, weight, not weight.requires_grad, *(*rest, outputs[0], grads[0]))
 
 
 @opaque(head.empty_summaries, _gradient)

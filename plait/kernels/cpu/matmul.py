@@ -81,7 +81,14 @@ def _method(outputs: int, inputs: int, threads: int) -> Method:
 def constant(weight: Tensor) -> Tensor:
     """An alias of `weight`, with the promise that it will not change: kernels keep their packed copies on it."""
     alias = weight.detach()
-    alias.packed = {}  # type: ignore[attr-defined]
+    alias.packed = getattr(weight, "packed", {})  # type: ignore[attr-defined]
+    return alias
+
+
+def frugal(weight: Tensor) -> Tensor:
+    """An alias of `weight` of which no packed copy is kept, even as a `constant`. That trades time for memory."""
+    alias = weight.detach()
+    alias.packed = None  # type: ignore[attr-defined]
     return alias
 
 
