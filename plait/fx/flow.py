@@ -1,6 +1,7 @@
 """Where gradients flow in a traced graph."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -36,6 +37,10 @@ def settle_gradients(graph: fx.Graph) -> None:
             stopped.clear()
 
 
+def _any_learned(column: Any) -> bool:
+    return any(node.meta["learned"] for node in (column if isinstance(column, list) else [column]))
+
+
 def mark_learned(graph: fx.Graph, given: Sequence[bool]) -> None:
     """Set each node's `meta["learned"]`: whether a gradient may be wanted for it, if it is for the inputs `given`."""
     for node, learned in zip(inputs(graph), given, strict=True):
@@ -53,7 +58,9 @@ def mark_learned(graph: fx.Graph, given: Sequence[bool]) -> None:
                 learned, count = False, len(node.args[0]) if isinstance(node.args[0], list) else own
                 mark_learned(node.target.body, [i < count for i in range(own + len(captured))])
             else:
-                mark_learned(node.target.body, [learned] * own + captured)
+                # A loop's carry may come from any operand, but a column of frozen weights stays frozen.
+                columns = [tainted or _any_learned(column) for column in node.args[-2]]
+                mark_learned(node.target.body, [learned] * (own - len(columns)) + columns + captured)
         tainted = tainted or (learned and has_effect(node))
         discrete = isinstance(value, torch.SymInt) or (isinstance(value, Tensor) and not value.is_floating_point())
         node.meta["learned"] = learned and node.target is not DETACH and not discrete

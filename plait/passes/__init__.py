@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from plait import fx
+from plait.passes.adapters import factor_adapters
 from plait.passes.attention import fuse_rope_attention
 from plait.passes.canonical import canonicalize
 from plait.passes.exactness import check_exactness, doubts
@@ -28,6 +29,7 @@ __all__ = [
     "default",
     "doubts",
     "emit",
+    "factor_adapters",
     "fuse_head",
     "fuse_maps",
     "fuse_rope_attention",
@@ -57,7 +59,7 @@ def default(strict: bool = False, exact: bool = True, activation_bytes: int | No
     mesh = pair_halves, scatter_norms, shard, merge_collectives, overlap_collectives
     vendor = () if exact else (use_vendor_kernels,)
     selection = partial(select_kernels, strict=strict, exact=exact)
-    return *fusions, *mesh, partial(recompute, budget=activation_bytes), *vendor, selection
+    return *fusions, *mesh, factor_adapters, partial(recompute, budget=activation_bytes), *vendor, selection
 
 
 def jit(f: Callable[..., Any] | None = None, *, pipeline: Sequence[fx.Pass] | None = None, **options: Any) -> Any:
