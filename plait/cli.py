@@ -15,6 +15,7 @@ import typer
 from plait import run
 from plait.errors import PlaitError
 from plait.run.display import quiet_libraries
+from plait.run.sampling import as_text
 from plait.run.settings import EngineSettings, Setting
 from plait.run.signals import Stopped
 from plait.run.text import printable, summary
@@ -79,10 +80,26 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")] = False,
     **options: Any,
 ) -> None:
-    """Score a model's greedy completion of every prompt."""
+    """Score a model's greedy completion of every prompt, or with --eval-samples several sampled ones."""
     with _exit_status(), redirect_stdout(sys.stderr):
         result = run.evaluate(run.EvalSettings.load(config, **_given(options)))
     print(json.dumps(result) if as_json else summary(result))
+
+
+@app.command()
+@_with_options(run.SampleSettings)
+def sample(
+    *,
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each prompt, with ids.")] = False,
+    **options: Any,
+) -> None:
+    """Print a model's completions of a --prompt, or of those in --data."""
+    with _exit_status(), redirect_stdout(sys.stderr):
+        if options["prompt"] and options["data"]:
+            raise PlaitError("Give --prompt or --data, and not both.")
+        records = run.sample(run.SampleSettings.load(config, **_given(options)))
+    print("\n".join(json.dumps(each, default=str) for each in records) if as_json else as_text(records))
 
 
 @app.command()

@@ -4,10 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plait.run.inspection import GraphSettings, ProfileSettings
+from plait.run.sampling import SampleSettings
 from plait.run.settings import EvalSettings, ServeSettings, Settings
 
 if TYPE_CHECKING:
-    from plait.run.commands import Outcome, evaluate, serve, start, train
+    from plait.run.commands import Outcome, evaluate, sample, serve, start, train
     from plait.run.graphs import graph
     from plait.run.profiles import profile
     from plait.run.reports import report
@@ -17,12 +18,14 @@ __all__ = [
     "GraphSettings",
     "Outcome",
     "ProfileSettings",
+    "SampleSettings",
     "ServeSettings",
     "Settings",
     "evaluate",
     "graph",
     "profile",
     "report",
+    "sample",
     "serve",
     "start",
     "train",

@@ -16,6 +16,7 @@ from plait.run.data import Data, load_data
 from plait.run.display import Display
 from plait.run.folder import Folder
 from plait.run.rewards import Rewards
+from plait.run.sampling import SampleSettings, draw, read_prompts
 from plait.run.settings import EngineSettings, EvalSettings, ServeSettings, Settings
 from plait.run.signals import Signals
 from plait.run.text import summary
@@ -67,16 +68,30 @@ def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]
 
 
 def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str, Any]:
-    """The mean `reward` of greedy completions over all `count` rows. Progress goes to standard error by default."""
+    """The mean `reward` over all `count` rows, and with `eval_samples` pass@k. Progress goes to standard error."""
     display = Display(console or Console(stderr=True))
     with display, ranks(settings, display) as (_, crew), Rewards(settings, display.say) as rewards:
         data = _checked(settings.data, rewards)
         sampler = _sampler(settings, rewards, display, crew)
+        from plait.run import evaluation
         from plait.run.trainer import Trainer
 
         prompts = sampler.encode(data)
         sampler.crew.call(Trainer.load)
-        return sampler.evaluate(prompts, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0))
+        return evaluation.evaluate(sampler, prompts, SimpleNamespace(global_step=0, max_steps=0, epoch=0.0))
+
+
+def sample(settings: SampleSettings, console: Console | None = None) -> list[dict[str, Any]]:
+    """For each prompt, its `row`, `prompt`, `prompt_ids` and `completions`. Progress goes to standard error."""
+    display = Display(console or Console(stderr=True))
+    with display, ranks(settings, display) as (_, crew):
+        data = read_prompts(settings)
+        sampler = _sampler(settings, None, display, crew)
+        from plait.run.trainer import Trainer
+
+        prompts = sampler.encode(data)
+        sampler.crew.call(Trainer.load)
+        return draw(settings, sampler, prompts)
 
 
 def serve(settings: ServeSettings, console: Console | None = None) -> None:
@@ -121,7 +136,9 @@ def ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, C
         yield signals, crew
 
 
-def _sampler(settings: EvalSettings, rewards: Rewards, display: Display, crew: Callable[[], "Crew"]) -> "Sampler":
+def _sampler(
+    settings: EvalSettings, rewards: Rewards | None, display: Display, crew: Callable[[], "Crew"]
+) -> "Sampler":
     announce(settings, display)
     from plait.run.sampler import Sampler
 
