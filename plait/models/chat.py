@@ -86,19 +86,18 @@ class Chat:
 
 
 def _formats(header: str, end: str) -> list[dict[str, Any]]:
-    """As `transformers` describes responses: JSON between tags, as Qwen's, and bare JSON, as Llama's."""
-    tagged = {"open_pattern": r"\n?<tool_call>", "close_pattern": r"</tool_call>\s*"}
-    bare = {"open_pattern": r'\{"name":\s*"(?P<name>[^"]+)",\s*"parameters":', "close_pattern": rf"\}}\s*(?:{end}|\Z)"}
-    shared = {
+    """As `transformers` describes responses: JSON between tags, as Qwen writes it, and bare JSON, as Llama does."""
+
+    def calls(opening: str, closing: str, function: Any) -> dict[str, Any]:
+        marks = {"open_pattern": opening, "close_pattern": closing}
+        return marks | {"repeats": True, "content": "json", "transform": {"type": "function", "function": function}}
+
+    text = {"close_pattern": end, "content": "text"}
+    tagged = {
         "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"},
-        "content": {"close_pattern": end, "content": "text", "content_args": {"strip": False}},
+        "tool_calls": calls(r"\n?<tool_call>", r"</tool_call>\s*", "{content}"),
+        "content": text | {"content_args": {"strip": False}},
     }
-    return [
-        {
-            "defaults": {"role": "assistant"},
-            "start_anchor": header,
-            "fields": shared | {"tool_calls": {**marks, "repeats": True, "content": "json", "transform": call}},
-        }
-        for marks, function in ((tagged, "{content}"), (bare, {"name": "{name}", "arguments": "{content}"}))
-        for call in [{"type": "function", "function": function}]
-    ]
+    named = r'\{"name":\s*"(?P<name>[^"]+)",\s*"parameters":'
+    bare = {"tool_calls": calls(named, r"\}" + end, {"name": "{name}", "arguments": "{content}"}), "content": text}
+    return [{"defaults": {"role": "assistant"}, "start_anchor": header, "fields": each} for each in (tagged, bare)]

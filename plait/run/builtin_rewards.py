@@ -1,5 +1,6 @@
-"""The rewards that go by a name. Each gives 1 for a right completion and 0 for a wrong one."""
+"""The rewards that go by a name. Those in `NAMES` give 1 for a right answer and 0 for a wrong one."""
 
+import inspect
 import json
 import unicodedata
 from decimal import Decimal
@@ -24,6 +25,12 @@ def math(completions: list[Any], answer: list[Any]) -> list[float | None]:
         return float(verify(expected, parse(completion))) if expected else None
 
     return [score(_final(completion), _final(gold)) for completion, gold in zip(completions, answer, strict=True)]
+
+
+async def environment(environments: list[Any]) -> list[Any]:
+    """What each episode's environment says of it."""
+    rewards = [each.get_reward() for each in environments]
+    return [await reward if inspect.isawaitable(reward) else reward for reward in rewards]
 
 
 def _text(value: Any) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING
 from pathlib import Path
@@ -17,6 +17,7 @@ from plait.errors import PlaitError
 from plait.run import files, formats
 from plait.run.rewards import parse_rewards
 from plait.run.settings import Settings
+from plait.run.tools import parse_tools
 
 LOCK, IDENTITY = ".lock", "run.json"
 METRICS, SAMPLES, EVALS = LOGS = ("metrics.jsonl", "samples.jsonl", "eval.jsonl")
@@ -63,8 +64,8 @@ class Folder:
         fixed = {s.name: s for s in Settings.declared() if not s.may_change}
         self.identity |= {name: getattr(self.settings, name) for name in fixed if name not in BY_CONTENT} | fingerprints
         # A reward's file may move, and be mended.
-        self.identity["reward"] = [Path(str(reward)).name for reward in parse_rewards(self.settings)]
         self.identity["loss"] = Path(self.settings.loss).name
+        self.identity |= self._code(lambda file: Path(file.name))
         if not (self.path / IDENTITY).exists():
             return
         stored = read_json(self.path / IDENTITY)
@@ -144,9 +145,13 @@ class Folder:
             values["loss"] = str(Path(values["loss"]).expanduser().absolute())
         if folders := values.get("kv_folder"):
             values["kv_folder"] = [str(Path(folder).expanduser().absolute()) for folder in folders]
-        rewards = parse_rewards(self.settings)
-        values["reward"] = [str(reward._replace(file=reward.file and reward.file.absolute())) for reward in rewards]
-        return tomli_w.dumps(values)
+        return tomli_w.dumps(values | self._code(Path.absolute))
+
+    def _code(self, spell: Callable[[Path], Path]) -> dict[str, Any]:
+        """The settings that name users' code, as text."""
+        parsed = {"reward": parse_rewards(self.settings), **parse_tools(self.settings)}
+        named = {kind: [str(x._replace(file=x.file and spell(x.file))) for x in parsed[kind]] for kind in parsed}
+        return {kind: texts[0] if kind == "environment" else texts for kind, texts in named.items() if texts}
 
 
 def finite(value: Any) -> Any:

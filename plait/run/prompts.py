@@ -1,7 +1,7 @@
 """From rows of data to the token ids of their prompts. All are checked at the start, and no token is kept."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ MARGIN = 2  # a chat that fits this often is spared its template, which takes lo
 class Prompts:
     data: Data
     ids: Sequence[list[int]]  # for each row
+    encode: Callable[[int, models.Prompt], list[int]]  # another prompt for a row, with the same checks
 
 
 def encode(data: Data, tokenizer: models.Tokenizer, config: models.Config, settings: EvalSettings) -> Prompts:
@@ -38,7 +39,7 @@ def encode(data: Data, tokenizer: models.Tokenizer, config: models.Config, setti
             frames[roles] = max(frames.get(roles, 0), _most_tokens(text) - size)
         if not (knows_all_tokens and text.strip() and _most_tokens(text) <= room):
             ids.of(row)
-    return Prompts(data, ids)
+    return Prompts(data, ids, ids.of)
 
 
 def _outline(prompt: Any) -> tuple[tuple[str, ...], int]:
@@ -67,8 +68,8 @@ class _Ids(Sequence[list[int]]):
         rows = range(len(self))[index]
         return [self.of(row) for row in rows] if isinstance(rows, range) else self.of(rows)
 
-    def of(self, row: int) -> list[int]:
-        ids = self.tokenizer.encode(self.data.prompt(row))
+    def of(self, row: int, prompt: models.Prompt | None = None) -> list[int]:
+        ids = self.tokenizer.encode(prompt or self.data.prompt(row))
         if not ids or max(ids) >= self.vocabulary:
             fault = "a token that the model lacks" if ids else "no tokens"
             raise PlaitError(f"{self.data.where(row)}: The prompt has {fault}.")

@@ -12,11 +12,11 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-from plait.run.reward_worker import Arguments, Failure, Reward
+from plait.run.reward_worker import Arguments, Failure, Function
 
-IMPORT_SECONDS = 600  # a reward's file may load a model
+IMPORT_SECONDS = 600  # a user's file may load a model
 # Not `multiprocessing.Process`, which would import the caller's main module again, and torch with it.
-WORKER = "import sys; sys.path[:] = sys.argv[2:]; from plait.run.reward_worker import serve; serve(int(sys.argv[1]))"
+WORKER = "import sys; sys.path[:] = sys.argv[2:]; from plait.run.{} import serve; serve(int(sys.argv[1]))"
 
 
 def answer_of(future: Future[Any]) -> Any:
@@ -27,19 +27,22 @@ def answer_of(future: Future[Any]) -> Any:
 
 
 class Pool:
-    """Up to `size` workers, started when they are needed. `pickled` holds the functions that were given from Python."""
+    """Up to `size` workers, started when they are needed. `pickled` holds the functions that were given from Python.
 
-    def __init__(self, size: int, pickled: bytes, say: Callable[[str], None]) -> None:
-        self._pickled, self._say = pickled, say
+    A worker runs `serve` of `module`.
+    """
+
+    def __init__(self, size: int, pickled: bytes, say: Callable[[str], None], module: str = "reward_worker") -> None:
+        self._pickled, self._say, self._module = pickled, say, module
         self._threads = ThreadPoolExecutor(size, "plait-reward")
         self._idle: list[_Worker] = []
         self._closed = False
 
     def submit(
-        self, reward: Reward, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool] = bool
+        self, function: Function, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool] = bool
     ) -> Future[Any]:
         """The worker's answer, or None if `seconds` pass first. The call is broken off once `abandoned()` holds."""
-        return self._threads.submit(self._ask, reward, arguments, seconds, lambda: self._closed or abandoned())
+        return self._threads.submit(self._ask, function, arguments, seconds, lambda: self._closed or abandoned())
 
     def close(self) -> None:
         self._closed = True
@@ -47,25 +50,27 @@ class Pool:
         while self._idle:
             self._idle.pop().kill()
 
-    def _ask(self, reward: Reward, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool]) -> Any:
+    def _ask(
+        self, function: Function, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool]
+    ) -> Any:
         if abandoned():
             raise CancelledError
         try:
             worker = self._idle.pop()
         except IndexError:
-            worker = _Worker(self._pickled, self._say)
+            worker = _Worker(self._pickled, self._say, self._module)
         try:
-            answer = worker.ask(reward, arguments, seconds, abandoned)
+            answer = worker.ask(function, arguments, seconds, abandoned)
         except BaseException as error:
             worker.kill()  # its late answer must not be taken for the next one
             if isinstance(error, TimeoutError):
-                stuck = Failure(f"Importing the reward {reward} has not ended after {IMPORT_SECONDS} s.")
-                return None if reward in worker.required else stuck
+                stuck = Failure(f"Importing the {function.kind} {function} has not ended after {IMPORT_SECONDS} s.")
+                return None if function in worker.required else stuck
             if not isinstance(error, EOFError | OSError):
                 raise
             code = worker.process.returncode
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            return Failure(f"The process that ran the reward {reward} died: {cause}.", crashed=True)
+            return Failure(f"The process that ran the {function.kind} {function} died: {cause}.", crashed=True)
         self._idle.append(worker)
         return answer
 
@@ -73,13 +78,13 @@ class Pool:
 class _Worker:
     """In a session of its own, which Ctrl-C does not reach. `process` is its reaper."""
 
-    def __init__(self, pickled: bytes, say: Callable[[str], None]) -> None:
-        self.required: dict[Reward, list[str]] = {}  # for the rewards that it has imported
+    def __init__(self, pickled: bytes, say: Callable[[str], None], module: str) -> None:
+        self.required: dict[Function, list[str]] = {}  # for the functions that it has imported
         self._unsent = [pickled]
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", WORKER, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-u", "-c", WORKER.format(module), str(theirs.fileno()), *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -90,14 +95,16 @@ class _Worker:
         self.relay = threading.Thread(target=self._relay, args=(say,), daemon=True)
         self.relay.start()
 
-    def ask(self, reward: Reward, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool]) -> Any:
+    def ask(
+        self, function: Function, arguments: Arguments | None, seconds: float, abandoned: Callable[[], bool]
+    ) -> Any:
         if self._unsent:
             self.connection.send(self._unsent.pop())
-        if reward not in self.required:  # the import does not count against the call
-            if isinstance(answer := self._exchange((reward, None), IMPORT_SECONDS, abandoned), Failure):
+        if function not in self.required:  # the import does not count against the call
+            if isinstance(answer := self._exchange((function, None), IMPORT_SECONDS, abandoned), Failure):
                 return answer._replace(crashed=False)
-            self.required[reward] = answer
-        return self._exchange((reward, arguments), seconds, abandoned) if arguments else self.required[reward]
+            self.required[function] = answer
+        return self._exchange((function, arguments), seconds, abandoned) if arguments else self.required[function]
 
     def kill(self) -> None:
         assert self.process.stdin

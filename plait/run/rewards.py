@@ -4,7 +4,6 @@ import importlib.util
 import itertools
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -13,50 +12,61 @@ from plait.run import builtin_rewards
 from plait.run.data import Data
 from plait.run.prompt_form import ABSENT, lookup
 from plait.run.reward_pool import IMPORT_SECONDS, Pool, answer_of
-from plait.run.reward_worker import CONVENTION, FROM_PYTHON, Failure, Reward
+from plait.run.reward_worker import CONVENTION, Failure, Function
 from plait.run.scoring import Scorer, Scores, Scoring, mean
 from plait.run.settings import EvalSettings, suggest
+from plait.run.tools import Tools
+from plait.run.user_code import locate, pickle_functions
 
 __all__ = ["Rewards", "Scores", "Scoring", "mean", "parse_rewards"]
 
 PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+ENVIRONMENTS = Function("environment")  # the reward that an environment gives
 
 
 class Rewards:
     """The rewards of `settings`, weighted and summed. `say` gets warnings, and whatever the rewards print.
 
     Those that are called once in a step share one worker, in their order, since they may keep state as they do in TRL.
-    The others run in a pool.
+    The others run in a pool. An environment may give a reward too, so `tools` is checked and closed with them.
     """
 
     def __init__(self, settings: EvalSettings, say: Callable[[str], None]) -> None:
         self.settings, self.say = settings, say
-        self.rewards: dict[str, Reward] = {}
+        self.rewards: dict[str, Function] = {}
         for reward in parse_rewards(settings):
-            taken = reward.name in self.rewards
-            self.rewards[f"{reward.name}#{len(self.rewards) + 1}" if taken else reward.name] = reward
-        self._pickled = _pickle({slot: given for slot, given in enumerate(settings.reward) if callable(given)})
+            self._add(reward)
+        self._pickled = pickle_functions(settings.reward, "reward")
+        self.tools = Tools(settings, say)
         self._pools: dict[bool, Pool] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.tools.close()
         while self._pools:
             self._pools.popitem()[1].close()
 
     def check(self, data: Data) -> None:
         """Refuse a reward that cannot be imported, or that needs what `data` lacks."""
+        self.tools.check(data)
+        named = any(reward.builtin and reward.name == ENVIRONMENTS.name for reward in self.rewards.values())
+        if named and "get_reward" not in self.tools.hooks:
+            raise PlaitError("--reward environment needs an --environment with a method get_reward.")
+        if not named and "get_reward" in self.tools.hooks:
+            self._add(ENVIRONMENTS)
+        provided = (*PROVIDED, "environments") if self.tools.environment else PROVIDED
         for reward, pool, sources in self._scorers(data).values():
-            if reward.builtin:
+            if reward.builtin and reward.name in builtin_rewards.NAMES:
                 self._check_answers(reward, data, sources.get("answer", self.settings.answer_field))
             if isinstance(required := answer_of(pool.submit(reward, None, IMPORT_SECONDS)), Failure):
                 raise PlaitError(f"{required.message}\n{required.traceback}".rstrip())
-            for name in (name for name in required if name not in PROVIDED):
+            for name in (name for name in required if name not in provided):
                 if name not in sources:
                     raise PlaitError(
                         f"The reward {reward} takes {name!r}, but the columns of {data.path} are {data.columns}."
-                        f"{suggest(name, [*sources, *PROVIDED])}\n{CONVENTION}"
+                        f"{suggest(name, [*sources, *provided])}\n{CONVENTION}"
                     )
                 if lacking := [i for i, row in enumerate(data.rows) if lookup(row, sources[name], ABSENT) is ABSENT]:
                     self.say(
@@ -69,14 +79,24 @@ class Rewards:
         return Scoring(self._scorers(data), data, state, self.settings.reward_timeout, self.say)
 
     def score(
-        self, data: Data, rows: Sequence[int], texts: Sequence[str], ids: Sequence[list[int]], state: SimpleNamespace
+        self,
+        data: Data,
+        rows: Sequence[int],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        state: SimpleNamespace,
+        played: Sequence[dict[str, Any]] = (),
     ) -> Scores:
-        """`rows`, `texts` and `ids` have an entry for each completion. Neighbours of one row count as a group."""
+        """`rows` has an entry for each completion, as `Scoring.add`'s lists do. Neighbours of one row are a group."""
         with self.scoring(data, state) as scoring:
             for slot, (row, run) in enumerate(itertools.groupby(range(len(rows)), rows.__getitem__)):
                 places = list(run)
-                scoring.add(slot, row, [texts[i] for i in places], [ids[i] for i in places])
+                span = slice(places[0], places[-1] + 1)
+                scoring.add(slot, row, texts[span], ids[span], played[span])
             return scoring.finish()
+
+    def _add(self, reward: Function) -> None:
+        self.rewards[f"{reward.name}#{len(self.rewards) + 1}" if reward.name in self.rewards else reward.name] = reward
 
     def _scorers(self, data: Data) -> dict[str, Scorer]:
         column = data.answer_column(self.settings.answer_field)
@@ -94,7 +114,7 @@ class Rewards:
             self._pools[single] = Pool(size, self._pickled, self.say)
         return self._pools[single]
 
-    def _check_answers(self, reward: Reward, data: Data, column: str) -> None:
+    def _check_answers(self, reward: Function, data: Data, column: str) -> None:
         blank = []
         for i, row in enumerate(data.rows):
             if (answer := lookup(row, column, ABSENT)) is ABSENT:
@@ -110,48 +130,20 @@ class Rewards:
             self.say(f"Warning: {column!r} is empty in {len(blank)} rows. The first is {data.where(blank[0])}.")
 
 
-def parse_rewards(settings: EvalSettings) -> list[Reward]:
+def parse_rewards(settings: EvalSettings) -> list[Function]:
     rewards = []
     for slot, given in enumerate(settings.reward):
-        reward = _parse(given) if isinstance(given, str) else Reward(_name(given), slot=slot)
+        reward = _parse(given, slot)
         per = settings.reward_per[slot % len(settings.reward_per)] if settings.reward_per else "step"
         weight = settings.reward_weight[slot] if settings.reward_weight else 1.0
         rewards.append(reward._replace(per="completion" if reward.builtin else per, weight=weight))
     return rewards
 
 
-def _parse(text: str) -> Reward:
-    if text == "math" and not importlib.util.find_spec("math_verify"):
+def _parse(given: str | Callable[..., Any], slot: int) -> Function:
+    if given == "math" and not importlib.util.find_spec("math_verify"):
         raise PlaitError("The math reward needs plait's `math` extra. Install it with: pip install math-verify")
-    if text in builtin_rewards.NAMES:
-        return Reward(text)
-    if text.startswith(FROM_PYTHON):
-        raise PlaitError(f"The reward {text} was a function given from Python. Give it again there, as `reward=`.")
-    file, _, name = text.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        hint = suggest(text, builtin_rewards.NAMES)
-        raise PlaitError(f"Unknown reward {text!r}. Give {', '.join(builtin_rewards.NAMES)} or FILE.py:FUNC.{hint}")
-    path = Path(os.path.expanduser(file))  # noqa: PTH111 (Path's can raise)
-    if not path.is_file():
-        raise PlaitError(f"Cannot find the reward's file {file}.")
-    return Reward(name, path)
-
-
-def _name(function: Any) -> str:
-    function = getattr(function, "func", function)  # of a `functools.partial`
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def _pickle(functions: dict[int, Callable[..., Any]]) -> bytes:
-    """Together, so that they go on sharing their globals; by value, if they were defined in a script or a notebook."""
-    if not functions:
-        return b""
-    import cloudpickle  # type: ignore[import-untyped]
-
-    try:
-        return cloudpickle.dumps(functions)
-    except Exception as error:  # any object's `__reduce__` may run
-        raise PlaitError(
-            f"Cannot send the reward {', '.join(map(_name, functions.values()))} to a worker process: {error}.\n"
-            "Create such an object inside the function, or give the reward as FILE.py:FUNC."
-        ) from None
+    if isinstance(given, str) and given in (*builtin_rewards.NAMES, ENVIRONMENTS.name):
+        return Function(given)
+    hint = suggest(str(given), builtin_rewards.NAMES)
+    return locate(given, slot, "reward", f"Give {', '.join(builtin_rewards.NAMES)} or FILE.py:FUNC.{hint}")

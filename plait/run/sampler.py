@@ -8,9 +8,11 @@ from plait import models, rollout
 from plait.run.crew import Crew
 from plait.run.data import Data
 from plait.run.display import Display
+from plait.run.playing import episode_metrics, play, reward_arguments
 from plait.run.prompts import Prompts, encode
 from plait.run.rewards import Rewards, Scores, mean
 from plait.run.settings import EvalSettings
+from plait.run.tools import Tools
 from plait.run.trainer import Trainer
 
 EVAL_ROWS = 64  # per call of a reward: as many as in a default step, so that one timeout suits both
@@ -42,11 +44,15 @@ class CrewEngine(rollout.Engine):
 class Sampler:
     """A model on its ranks, and all that it takes to sample from it and score the result."""
 
-    def __init__(self, settings: EvalSettings, rewards: Rewards | None, display: Display, crew: Crew) -> None:
+    def __init__(
+        self, settings: EvalSettings, rewards: Rewards | None, display: Display, crew: Crew, tools: Tools | None = None
+    ) -> None:
         self.settings, self.display, self.crew = settings, display, crew
         self.rewards: Any = rewards  # without them it only draws
         self.model = models.describe(settings.model)
-        self.tokenizer = models.Tokenizer(self.model.folder)
+        self.tools = rewards.tools if rewards else tools
+        self.tokenizer = models.Tokenizer(self.model.folder, self.tools.schemas if self.tools else ())
+        self.chat = models.Chat(self.tokenizer, self.model.stop_tokens) if self.tools else None
         crew.start(self.model)
         self.engine: Any = CrewEngine(crew)
         if crew.size > 1:
@@ -58,6 +64,8 @@ class Sampler:
 
     def draw(self, prompts: Prompts, rows: Sequence[int], **options: Any) -> list[rollout.Group]:
         """A group for each row. The options are those of `Engine.sample`."""
+        if self.tools and self.chat:
+            return play(self.engine, self.tools, self.chat, prompts, rows, **options)
         return self.engine.sample(None, [prompts.ids[row] for row in rows], **options)
 
     def score(
@@ -65,7 +73,8 @@ class Sampler:
     ) -> Scores:
         """`rows` has an entry for each completion."""
         ids = [completion.ids for completion in completions]
-        return self.rewards.score(prompts.data, rows, [self.tokenizer.decode(each) for each in ids], ids, state)
+        texts, played = [self.tokenizer.decode(each) for each in ids], list(map(reward_arguments, completions))
+        return self.rewards.score(prompts.data, rows, texts, ids, state, played)
 
     def sample(
         self, prompts: Prompts, rows: Sequence[int], state: SimpleNamespace, **options: Any
@@ -77,7 +86,7 @@ class Sampler:
             def score(slot: int, group: rollout.Group) -> None:
                 ids = [completion.ids for completion in group.completions]
                 texts[slot] = [self.tokenizer.decode(each) for each in ids]
-                scoring.add(slot, rows[slot], texts[slot], ids)
+                scoring.add(slot, rows[slot], texts[slot], ids, list(map(reward_arguments, group.completions)))
 
             with self.display.phase("rollout", len(rows) * options["n"]):
                 groups = self.draw(prompts, rows, on_completion=self.display.advance, on_group=score, **options)
@@ -116,4 +125,5 @@ def length_metrics(groups: Sequence[rollout.Group]) -> dict[str, Any]:
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": mean(completion.finish_reason == "length" for completion in completions),
+        **episode_metrics(completions),
     }

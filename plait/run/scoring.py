@@ -13,7 +13,7 @@ from plait.errors import PlaitError
 from plait.run.data import Data
 from plait.run.prompt_form import lookup
 from plait.run.reward_pool import Pool, answer_of
-from plait.run.reward_worker import Arguments, Failure, Result, Reward
+from plait.run.reward_worker import Arguments, Failure, Function, Result
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 class Scorer(NamedTuple):
-    reward: Reward
+    reward: Function
     pool: Pool
     sources: dict[str, str]  # the column behind each keyword argument
 
@@ -70,6 +70,7 @@ class Scoring:
         self._scorers, self._data, self._state, self._seconds, self._say = scorers, data, state, seconds, say
         self._groups: dict[int, list[_Completion]] = {}
         self._calls: dict[tuple[str, int], list[_Call]] = {}  # by reward and slot
+        self._played: dict[int, Sequence[dict[str, Any]]] = {}
         self._abandoned = False
 
     def __enter__(self) -> Self:
@@ -78,8 +79,14 @@ class Scoring:
     def __exit__(self, *_: object) -> None:
         self._abandoned = True
 
-    def add(self, slot: int, row: int, texts: Sequence[str], ids: Sequence[list[int]]) -> None:
-        """Hand over the group at place `slot` of the step, without waiting. A slot that comes again is replaced."""
+    def add(
+        self, slot: int, row: int, texts: Sequence[str], ids: Sequence[list[int]], played: Sequence[dict[str, Any]] = ()
+    ) -> None:
+        """Hand over the group at place `slot` of the step, without waiting. A slot that comes again is replaced.
+
+        `played` has, for each episode, the arguments that differ from a single turn's.
+        """
+        self._played[slot] = played or [{}] * len(texts)
         group = [_Completion(slot, i, row, *each) for i, each in enumerate(zip(texts, ids, strict=True))]
         self._groups[slot] = group
         for name, scorer in self._scorers.items():
@@ -135,6 +142,8 @@ class Scoring:
             "completion_ids": [each.ids for each in completions],
             "trainer_state": self._state,
         }
+        played = [self._played[each.slot][each.sample] for each in completions]
+        values |= {name: [each[name] for each in played] for name in played[0]}
         key = f"{scorer.reward.name} {getattr(self._state, 'global_step', 0)} {completions[0]}"
         arguments = Arguments(values, None if scorer.reward.per == "step" else zlib.crc32(key.encode()))
         return _Call(completions, scorer.pool.submit(scorer.reward, arguments, seconds, lambda: self._abandoned))
@@ -157,7 +166,7 @@ class Scoring:
                 return call.completions
         return completions
 
-    def _warn(self, reward: Reward, late: list[_Completion]) -> None:
+    def _warn(self, reward: Function, late: list[_Completion]) -> None:
         finer = "" if reward.per == "completion" else " If it judges each alone, --reward-per completion loses fewer."
         self._say(
             f"Warning: the reward {reward} was stopped after {self._seconds:g} s, and left {len(late)} completions "
