@@ -24,7 +24,7 @@ __all__ = [
 
 _HOMES = dict.fromkeys(__all__, "plait.fx") | {"PlaitError": "plait.errors", "jit": "plait.passes"}
 _HOMES |= dict.fromkeys(["Mesh", "gather", "shard"], "plait.sharding")
-_MODULES = ("fx", "kernels", "models", "ops", "optim", "passes", "rl", "rollout", "run", "sharding", "tree")
+_MODULES = ("fx", "kernels", "lora", "models", "ops", "optim", "passes", "rl", "rollout", "run", "sharding", "tree")
 
 
 def __getattr__(name: str) -> Any:

@@ -24,6 +24,8 @@ PROJECTIONS = (
     "head_sample",
     "head_summaries",
     "head_logits",
+    "cut_logprobs",
+    "cut_sample",
 )
 
 
@@ -67,6 +69,8 @@ def _product(op: Any, name: str, node: fx.Node) -> int:
     if op.namespace in ("aten", "plait") and name in PROJECTIONS:
         x, weight = map(_value, node.args[:2])
         return 2 * elements(x) * (size_at(weight.shape[-2]) if weight.ndim > 1 else 1)
+    if (op.namespace, name) == ("plait", "linears"):
+        return 2 * elements(_value(node.args[0])) * _value(node).shape[1]
     return 0
 
 

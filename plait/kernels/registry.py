@@ -68,9 +68,8 @@ def _built_in(backend: str) -> tuple[Kernel, ...]:
     if importlib.util.find_spec("triton") is None:
         return everywhere
     from plait.kernels import gpu
-    from plait.kernels.gpu import cut
 
-    return *(replace(kernel, targets=("cuda", "rocm")) for kernel in (*gpu.KERNELS, *cut.KERNELS)), *everywhere
+    return *(replace(kernel, targets=("cuda", "rocm")) for kernel in gpu.KERNELS), *everywhere
 
 
 def choose(op: Any, target: Target, fakes: Sequence[Any]) -> tuple[Kernel | None, str]:

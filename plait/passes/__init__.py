@@ -11,6 +11,7 @@ from plait.passes.canonical import canonicalize
 from plait.passes.exactness import check_exactness, doubts
 from plait.passes.halves import pair_halves
 from plait.passes.head import fuse_head
+from plait.passes.joining import join_linears
 from plait.passes.maps import fuse_maps
 from plait.passes.matching import Miss, emit, match, rule, substitute
 from plait.passes.merging import merge_collectives
@@ -34,6 +35,7 @@ __all__ = [
     "fuse_maps",
     "fuse_rope_attention",
     "jit",
+    "join_linears",
     "match",
     "merge_collectives",
     "overlap_collectives",
@@ -57,9 +59,9 @@ def default(strict: bool = False, exact: bool = True, activation_bytes: int | No
     """
     fusions = canonicalize, recognize, fuse_rope_attention, fuse_head, fuse_maps
     mesh = pair_halves, scatter_norms, shard, merge_collectives, overlap_collectives
-    vendor = () if exact else (use_vendor_kernels,)
+    products = (join_linears,) if exact else (use_vendor_kernels,)
     selection = partial(select_kernels, strict=strict, exact=exact)
-    return *fusions, *mesh, factor_adapters, partial(recompute, budget=activation_bytes), *vendor, selection
+    return *fusions, *mesh, factor_adapters, partial(recompute, budget=activation_bytes), *products, selection
 
 
 def jit(f: Callable[..., Any] | None = None, *, pipeline: Sequence[fx.Pass] | None = None, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from plait.fx import Jitted
 from plait.models import Model, Params
 from plait.ops import Cache
 from plait.rollout.decode import PAGE_SIZE
+from plait.rollout.ending import ending
 from plait.rollout.protocol import Completion, Engine, Limits, Request, loaded
 from plait.rollout.runner import Runner, check_weights, compile_decode, default_cache_tokens, own_kv_heads
-from plait.rollout.scheduler import Scheduler
+from plait.rollout.scheduler import Running, Scheduler
 from plait.sharding import Mesh
 
 
@@ -49,22 +51,38 @@ class Embedded(Engine):
     def poll(self) -> dict[Hashable, Completion]:
         scheduler, runner = loaded(self._loaded)
         work = scheduler.next()
-        drawn, routes = runner(work.segments, work.copies) if work.segments else ([], [])
+        if not work.segments:
+            return {}
+        if runner.ahead > 1 and not work.filling:
+            draws = (run.draws[len(run.ids) : len(run.ids) + runner.ahead] for run in work.decoding)
+            drawn, routes = runner.streak(work.segments, work.copies, [[u for _, u in own] for own in draws]), []
+        else:
+            single, routes = runner(work.segments, work.copies)
+            drawn = [([token], [logprob]) for token, logprob in single]
         records = [run.routes for run in work.decoding] + [prefix.routes for prefix in work.filling]
         for record, chunk in zip(records, routes, strict=False):
             record.append(chunk)
         finished: dict[Hashable, Completion] = {}
-        for run, (token, logprob) in zip(work.decoding, drawn, strict=True):
-            run.ids.append(token)
-            run.logprobs.append(logprob)
-            stopped = token in self.model.stop_tokens and not run.request.sampling.ignore_eos
-            if stopped or len(run.ids) == run.request.sampling.max_new_tokens:
+        for run, (tokens, logprobs) in zip(work.decoding, drawn, strict=True):
+            reason = self._extend(run, tokens)
+            run.logprobs += logprobs[: len(run.ids) - len(run.logprobs)]
+            if reason:
                 scheduler.finish(run)
                 taken = np.concatenate(run.prefix.routes + run.routes) if routes else None
-                finished[run.request.id] = Completion(
-                    run.ids, run.logprobs, "stop" if stopped else "length", self.version, taken
-                )
+                finished[run.request.id] = Completion(run.ids, run.logprobs, reason, self.version, taken)
         return finished
+
+    def _extend(self, run: Running, tokens: list[int]) -> Literal["stop", "length"] | None:
+        """Append `tokens`, up to the one that ends the completion."""
+        sampling = run.request.sampling
+        if not sampling.stop and self.model.stop_tokens.isdisjoint(tokens):  # only the last can end it
+            run.ids += tokens[:-1]
+            tokens = tokens[-1:]
+        for token in tokens:
+            run.ids.append(token)
+            if reason := ending(self.model, sampling, run.ids):
+                return reason
+        return None
 
     def release(self) -> None:
         self._loaded = None

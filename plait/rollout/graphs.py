@@ -1,5 +1,6 @@
 """Replays a function of tensors from CUDA (or HIP) graphs, one graph for each set of input shapes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,27 +15,44 @@ def bucket(size: int) -> int:
 
 
 class Graphs:
-    """Calls `f`, which must be safe to run twice on one input. Its result is valid until the next call."""
+    """Calls `f`, which may write to its input. Without `capture`, no graph is made."""
 
-    def __init__(self, f: Callable[[Any], Any], device: torch.device) -> None:
-        self.f, self.device = f, device
-        self.pool = torch.cuda.graph_pool_handle()
+    def __init__(self, f: Callable[[Any], Any], device: torch.device, capture: bool) -> None:
+        self.f, self.device, self.capture = f, device, capture
+        self.pool = torch.cuda.graph_pool_handle() if capture else None
         self.captured: dict[tuple[torch.Size, ...], tuple[torch.cuda.CUDAGraph, Any, Any]] = {}
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, inputs: Any, times: int) -> tuple[Any, Any]:
+        """The input as it is after `times` calls, and the last one's result. Both are valid until the next call."""
         leaves = tree.tensors(inputs)
         shapes = tuple(leaf.shape for leaf in leaves)
-        if shapes not in self.captured:
-            self.captured[shapes] = self._capture(tree.map(lambda leaf: leaf.to(self.device), inputs))
-        graph, buffers, outputs = self.captured[shapes]
-        for buffer, leaf in zip(tree.tensors(buffers), leaves, strict=True):
-            buffer.copy_(leaf, non_blocking=True)
-        graph.replay()
-        return outputs
+        if shapes in self.captured:
+            buffers = self.captured[shapes][1]
+            for buffer, leaf in zip(tree.tensors(buffers), leaves, strict=True):
+                buffer.copy_(leaf, non_blocking=True)
+        else:
+            buffers = tree.map(lambda leaf: leaf.to(self.device), inputs)
+            result, times = self.f(buffers), times - 1  # compiling and loading kernels cannot be captured
+            if self.capture:
+                self.captured[shapes] = self._capture(buffers)
+        for _ in range(times):
+            if self.capture:
+                graph, _, result = self.captured[shapes]
+                graph.replay()
+            else:
+                result = self.f(buffers)
+        return buffers, result
 
     def _capture(self, buffers: Any) -> tuple[torch.cuda.CUDAGraph, Any, Any]:
-        self.f(buffers)  # compiling and loading kernels cannot be captured
+        """`torch.cuda.graph` would also wait for the device and empty the allocator's cache, in every rollout."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.pool):
-            outputs = self.f(buffers)
-        return graph, buffers, outputs
+        with torch.cuda.stream(_side_stream(self.device)):
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                result = self.f(buffers)
+            finally:
+                graph.capture_end()
+        return graph, buffers, result
+
+
+_side_stream = functools.cache(torch.cuda.Stream)

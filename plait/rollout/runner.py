@@ -15,11 +15,13 @@ from plait.models import Model, Params, check_params
 from plait.ops import Cache
 from plait.rollout.decode import PAGE_SIZE, Segment, decode, halves, make_tick
 from plait.rollout.graphs import Graphs, bucket
+from plait.rollout.streak import advance, make_streak
 from plait.sharding import Layout, Mesh, Sharded, layout, mesh_of
 from plait.sharding.splits import EXPERT, REPLICA
 
 CPU_CACHE_BYTES = 4 << 30  # only the pages in use take up memory
 GPU_CACHE_SHARE = 0.6  # of the memory that is free at the first load
+AHEAD = {"cpu": 1, "cuda": 32}  # decode steps that a device takes before the host looks at their tokens
 
 
 def compile_decode(model: Model, jit: Callable[..., Jitted]) -> Jitted:
@@ -54,22 +56,22 @@ class Runner:
 
         dispatches = bool(model.config.sparse) and mesh.group(*EXPERT).size > 1  # for which the host has to wait
         self.cache, self._run, self._overlap = cache, run, dispatches and mesh.overlaps(overlap)
-        self._graphs = Graphs(run, device) if device.type == "cuda" and not dispatches else None
+        self._graphs = Graphs(partial(advance, run), device, device.type == "cuda" and not dispatches)
+        self.ahead = 1 if record or dispatches else AHEAD[device.type]  # the most steps that `streak` takes
 
     @torch.inference_mode()
     def __call__(self, work: Sequence[Segment], copies: Sequence[tuple[int, int]] = ()) -> Outcome:
         """Copy pages (from, to), then compute `work`."""
-        if copies:
-            sources, destinations = torch.tensor(copies, device=self.cache[0].keys.device).T
-            for pages in tree.tensors(self.cache):
-                pages[destinations] = pages[sources]
+        self._copy(copies)
         lengths = [len(segment.tokens) for segment in work]
         parts: Sequence[Sequence[Segment]] = [work]
         if self._overlap and max(lengths) > 1:
             parts = halves(work)
             results = self._run(tuple(map(make_tick, parts)))
-        elif self._graphs and max(lengths) == 1 and all(segment.draw for segment in work):
-            results = (self._graphs(make_tick(work, bucket)),)
+        elif self._graphs.capture and max(lengths) == 1 and all(segment.draw for segment in work):
+            uniforms = [segment.draw[1:] for segment in work if segment.draw]
+            streak, rest = self._graphs(make_streak(work, uniforms, 1, bucket), 1)
+            results = ((streak.drawn[0, :, 0].long(), streak.drawn[0, :, 1:], *rest),)
         else:
             results = (self._run(make_tick(work)),)
 
@@ -79,6 +81,23 @@ class Runner:
             drawn += zip(tokens[:draws].tolist(), logprobs[:draws, 0].tolist(), strict=True)
             routes += [x[: sum(len(segment.tokens) for segment in part)] for x in chosen]
         return Outcome(drawn, [x.numpy() for x in torch.cat(routes).cpu().split(lengths)] if routes else [])
+
+    @torch.inference_mode()
+    def streak(
+        self, work: Sequence[Segment], copies: Sequence[tuple[int, int]], uniforms: Sequence[Sequence[float]]
+    ) -> list[tuple[list[int], list[float]]]:
+        """After each segment of one token, draw a token for each of its `uniforms`, with the log-probabilities."""
+        self._copy(copies)
+        streak = make_streak(work, uniforms, self.ahead, bucket if self._graphs.capture else int)
+        drawn = self._graphs(streak, max(map(len, uniforms)))[0].drawn.cpu()
+        tokens, logprobs = drawn[..., 0].T.long().tolist(), drawn[..., 1].T.tolist()
+        return [(tokens[row][: len(own)], logprobs[row][: len(own)]) for row, own in enumerate(uniforms)]
+
+    def _copy(self, copies: Sequence[tuple[int, int]]) -> None:
+        if copies:
+            sources, destinations = torch.tensor(copies, device=self.cache[0].keys.device).T
+            for pages in tree.tensors(self.cache):
+                pages[destinations] = pages[sources]
 
 
 def check_weights(model: Model, params: Params[Tensor], mesh: Mesh) -> None:

@@ -15,4 +15,5 @@ def number(value: float | None, spec: str = ".3f") -> str:
 
 def summary(evaluation: dict[str, Any]) -> str:
     unscored = f", of which {evaluation['unscored']} are unscored" if evaluation["unscored"] else ""
-    return f"reward {number(evaluation['reward'])} on {evaluation['count']} prompts{unscored}"
+    passes = "".join(f", {name} {number(value)}" for name, value in evaluation.items() if name.startswith("pass@"))
+    return f"reward {number(evaluation['reward'])}{passes} on {evaluation['count']} prompts{unscored}"

@@ -134,6 +134,24 @@ def test_decode_prefill_shared_prompt_and_each_sequence_alone_agree_bit_for_bit(
         assert_same_bits(kernels[fused.paged_rope_attention](*args)[:-2], shared[rows])
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 128, True), (6, 2, 24, False)], ids=str)
+def test_neighbours_in_decode_read_their_common_pages_together_with_the_same_bits(kernels, dtype, shape):
+    prompt = 1100 if torch.cuda.is_available() else 100
+    segments = [(0, prompt, 0, 0), (prompt, 9, prompt, 0), (prompt + 9, 40, prompt, 0), (prompt + 49, 50, 40, 0)]
+    batch = Batch.random(segments, prompt + 99, shape, dtype)
+    whole = kernels[fused.rope_attention](*batch.args())
+    # Runs of several lengths, one that begins like the others, and a sequence that ends within the common pages.
+    places = [(1, prompt + 8), (2, prompt), (2, prompt + 39), (3, 89), (3, 45), (1, prompt), (0, 70), (0, 3)]
+    places += [(2, prompt + i) for i in range(7)]
+    args, rows = batch.paged_args(kernels, [(index, at, at + 1) for index, at in places])
+    q, keys, values, weight, eps, cos, sin, segments, pages = args
+    for table, (index, _) in zip(pages, places, strict=True):
+        common = (40 if index == 3 else prompt) // 16
+        table[:common] = pages[0, :common]
+    out = kernels[fused.paged_rope_attention](q[:-2], keys, values, weight, eps, cos[:-2], sin[:-2], segments, pages)
+    assert_same_bits(out, whole[rows])
+
+
 def test_nan_in_padding_changes_nothing_and_padding_gets_zeros(kernels, dtype):
     batch = Batch.random(SEGMENTS, TOKENS, (2, 1, 24, True), dtype)
     clean = differentiate(kernels[fused.rope_attention], batch.args(), dtype)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from plait import ops
+from plait.ops import joined
 from tests.kernels.reference import assert_matches, assert_same_bits, randn, strided, transposed
 
 
@@ -38,6 +39,18 @@ def test_a_row_does_not_depend_on_its_batch(kernels, dtype, leaves):
     for size in [1, 2, 17, rows // 10, rows // 4, rows // 2]:
         chosen = torch.randperm(rows)[:size]
         assert_same_bits(kernels[ops.linear](x[chosen], weight, None, leaves), whole[chosen])
+
+
+@pytest.mark.parametrize(("rows", "widths"), [(3, (130, 17, 40)), (140, (200, 129))])
+def test_joined_weights_give_the_bits_that_each_gives_alone(kernels, dtype, rows, widths):
+    if joined.linears not in kernels:
+        pytest.skip("only GPUs join linears")
+    x, bias = randn(rows, 72, dtype=dtype), randn(sum(widths), dtype=dtype)
+    weights = [randn(width, 72, dtype=dtype) for width in widths]
+    alone = [kernels[ops.linear](x, w, b, 1) for w, b in zip(weights, bias.split(widths), strict=True)]
+    for learning in (True, False):
+        with torch.set_grad_enabled(learning):
+            assert_same_bits(kernels[joined.linears](x, weights, bias), torch.cat(alone, 1))
 
 
 def test_no_rows_give_a_zero_weight_gradient(kernels, dtype):

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from plait import PlaitError, models, rollout, tree
+from plait.rollout import runner
 from tests import grpo, tiny
 
 PROMPTS = [list(range(20, 20 + length)) for length in (70, 1, 17, 16)]
@@ -45,6 +46,15 @@ def test_a_sample_depends_on_its_key_and_not_on_the_schedule(loaded, monkeypatch
     assert drawn(engine.sample(params, PROMPTS, n=4, key=4, sampling=sampling)) != together
     monkeypatch.setattr(engine, "limits", rollout.Limits(max_running=3, prefill_tokens=7))
     assert drawn(engine.sample(params, PROMPTS[:3], n=2, key=3, sampling=sampling)) == [g[:2] for g in together[:3]]
+
+
+def test_decoding_several_steps_ahead_draws_the_same_samples(loaded, monkeypatch):
+    (engine, params), sampling = loaded, rollout.Sampling(37)
+    stepwise = drawn(engine.sample(params, PROMPTS, n=3, sampling=sampling))
+    assert len({len(ids) for group in stepwise for ids, _ in group}) > 3
+    monkeypatch.setattr(runner, "AHEAD", {"cpu": 5})
+    monkeypatch.setattr(engine, "limits", rollout.Limits(max_running=5))
+    assert drawn(engine.sample(params, PROMPTS, n=3, sampling=sampling)) == stepwise
 
 
 @pytest.mark.parametrize("ignore_eos", [False, True])

@@ -12,73 +12,60 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu import decode
 from plait.kernels.gpu.attention_backward import gpu_attention_backward
 from plait.kernels.gpu.norm import gpu_norm_rope, norm_rope_gradients, norm_rope_rows
-from plait.kernels.gpu.reduce import dot, row_sum
-from plait.kernels.gpu.rows import contiguous, dense_rows, load_rows, store_rows
+from plait.kernels.gpu.operands import is_aligned, operand
+from plait.kernels.gpu.rows import contiguous, dense_rows, store_rows
 from plait.kernels.gpu.segments import (
     find_block,
     key_range,
+    locate_program,
     locate_queries,
     most_blocks,
     own_queries,
-    packed_rows,
     read_segment,
 )
+from plait.kernels.gpu.softmax import absorb_bulk, absorb_rows, empty_state
 from plait.kernels.gpu.tuning import padded, tuning_for
 from plait.kernels.kernel import opaque
 
 
-@triton.jit
-def _absorb(peak, total, mixed, scores, values, scale):
-    """Add a tile to the online softmax, in base 2. A row whose scores are all -inf keeps its bits: × 1, then + 0."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
-    decay = tl.exp2(peak - new_peak)
-    mixed = dot(weights.to(values.dtype), values, mixed * decay[:, None])
-    return new_peak, total * decay + row_sum(weights), mixed
-
-
 @triton.jit(do_not_specialize=["count", "table_stride"], do_not_specialize_on_alignment=["segments", "table"])
 def _attend(
-    q, k, v, q_weight, eps, cos, sin, segments, table, out, log_totals, scale, count, table_stride,
+    q, k, v, bulk_k, bulk_v, q_weight, eps, cos, sin, segments, table, out, log_totals, scale, count, table_stride,
     q_stride, k_stride, v_stride, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     # Late blocks have the most keys, so they go first.
-    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS, FIRST, STEP)
+    index, kv_head = locate_program(HEADS // GROUP, True)
+    segment, first = find_block(index, segments, count, GROUP, ROWS, FIRST, STEP)
     if segment == count:
         return
     start, length, offset = read_segment(segments, segment)
     first_row, queries_here, shift = own_queries(start, length, FIRST, STEP)
     query = first + tl.arange(0, ROWS)
-    token, head, real = locate_queries(query, first_row, queries_here, GROUP)
+    token, head, real = locate_queries(query, first_row, queries_here, kv_head, GROUP)
     queries = norm_rope_rows(q + token * q_stride + head * SIZE, token, real, q_weight, eps, cos, sin, SIZE, WIDTH)
-    k += tl.program_id(1) * SIZE
-    v += tl.program_id(1) * SIZE
+    positions = offset + shift + query // GROUP * STEP
+    cache = k + kv_head * SIZE, v + kv_head * SIZE, k_stride, v_stride
     table += segment.to(tl.int64) * table_stride
-    if PAGE is None:
-        prefix = tl.load(table)
+    where = (start, offset, tl.load(table)) if PAGE is None else table
 
-    peak = tl.full((ROWS,), float("-inf"), tl.float32)
-    total = tl.full((ROWS,), 0, tl.float32)
-    mixed = tl.full((ROWS, WIDTH), 0, tl.float32)
+    state = empty_state(ROWS, WIDTH)
     common, end = key_range(first, queries_here, offset + shift, GROUP, ROWS, KEYS, STEP)
-    for masked in tl.static_range(2):
-        for tile in range(common if masked else 0, end if masked else common, KEYS):
-            position = tile + tl.arange(0, KEYS)
-            if PAGE is None:
-                row = packed_rows(position, start, offset, prefix)
-            else:
-                row = tl.load(table + position // PAGE, position < end, 0).to(tl.int64) * PAGE + position % PAGE
-            keys = load_rows(k + row * k_stride, position < end if masked else None, SIZE, WIDTH)
-            values = load_rows(v + row * v_stride, position < end if masked else None, SIZE, WIDTH)
-            scores = dot(queries, tl.trans(keys))
-            if masked:
-                scores = tl.where(
-                    position[None, :] <= offset + shift + query[:, None] // GROUP * STEP, scores, float("-inf")
-                )
-            peak, total, mixed = _absorb(peak, total, mixed, scores, values, scale)
+    if bulk_k is None:
+        state = absorb_rows(state, queries, None, cache, where, 0, common, end, scale, PAGE, SIZE, KEYS)
+    else:
+        # The prefix's whole tiles; the one in which it ends, whose rows lie in two places; the segment's own.
+        before, after = offset // KEYS * KEYS, tl.minimum(tl.cdiv(offset, KEYS) * KEYS, common)
+        state = absorb_bulk(state, queries, bulk_k, bulk_v, kv_head * SIZE, where[2], where[2] + before, scale, KEYS)
+        state = absorb_rows(state, queries, None, cache, where, before, after, end, scale, PAGE, SIZE, KEYS, 1)
+        own = start - offset
+        state = absorb_bulk(state, queries, bulk_k, bulk_v, kv_head * SIZE, own + after, own + common, scale, KEYS)
+    peak, total, mixed = absorb_rows(
+        state, queries, positions, cache, where, common, end, end, scale, PAGE, SIZE, KEYS, 1
+    )
 
     store_rows(out + (token * HEADS + head) * SIZE, mixed / total[:, None], real, SIZE)
     if log_totals is not None:
@@ -90,17 +77,20 @@ def _launch(
     segments: Tensor, table: Tensor, page: int | None, log_totals: Tensor | None, first: int, step: int,
 ) -> Tensor:  # fmt: skip
     """Attend to the rows of k and v. `table` holds each segment's pages, or without a `page` size its prefix."""
-    q, k, v, table = dense_rows(q), dense_rows(k), dense_rows(v), dense_rows(table)
+    q, k, v, segments, table = dense_rows(q), dense_rows(k), dense_rows(v), segments.contiguous(), dense_rows(table)
     (tokens, heads, size), count = q.shape, len(segments)
-    group = heads // k.shape[1]
-    tuning = tuning_for(q, size)
+    rotation, scale = (contiguous(q_weight), eps, contiguous(cos), contiguous(sin)), math.log2(math.e) / math.sqrt(size)
+    out, group, tuning = q.new_zeros(q.shape), heads // k.shape[1], tuning_for(q, size)
+    if page and tokens <= count and step == 1:
+        decode.attend(q, k, v, rotation, segments, table, page, scale, out)
+        return out
     tile = tuning.decode if page and tokens * group <= count * tuning.decode.rows else tuning.attention
-    out = q.new_zeros(q.shape)
-    _attend[most_blocks(tokens * group, count, tile.rows), k.shape[1]](
-        q, k, v, contiguous(q_weight), eps, cos.contiguous(), sin.contiguous(), segments.contiguous(), table,
-        out, log_totals, math.log2(math.e) / math.sqrt(size), count, table.stride(0),
-        q.stride(0), k.stride(0), v.stride(0), page, heads, group, size, padded(size), tile.rows, tile.columns,
-        first, step, **tuning.options(tile),
+    flat = [x.flatten(1) for x in (k, v)]
+    bulk = tuning.bulk and not page and size == padded(size) and len(k) and all(map(is_aligned, flat))
+    _attend[(most_blocks(tokens * group, count, tile.rows) * k.shape[1],)](
+        q, k, v, *(operand(x, tile.columns, size, tuning) if bulk else None for x in flat), *rotation, segments, table,
+        out, log_totals, scale, count, table.stride(0), q.stride(0), k.stride(0), v.stride(0),
+        page, heads, group, size, padded(size), tile.rows, tile.columns, first, step, **tuning.options(tile),
     )  # fmt: skip
     return out
 

@@ -13,6 +13,7 @@ from plait.kernels.gpu.rows import dense_rows, load_rows, store_rows
 from plait.kernels.gpu.segments import (
     find_block,
     key_range,
+    locate_program,
     locate_queries,
     most_blocks,
     own_queries,
@@ -32,21 +33,22 @@ def _query_gradient(
     ROWS: tl.constexpr, KEYS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Also writes `baselines`, each query's `grad · out`, which the softmax's gradient subtracts."""
-    segment, first = find_block(tl.num_programs(0) - 1 - tl.program_id(0), segments, count, GROUP, ROWS, FIRST, STEP)
+    index, kv_head = locate_program(HEADS // GROUP, True)
+    segment, first = find_block(index, segments, count, GROUP, ROWS, FIRST, STEP)
     if segment == count:
         return
     start, length, offset = read_segment(segments, segment)
     first_row, queries_here, shift = own_queries(start, length, FIRST, STEP)
     prefix = tl.load(prefixes + segment)
     query = first + tl.arange(0, ROWS)
-    token, head, real = locate_queries(query, first_row, queries_here, GROUP)
+    token, head, real = locate_queries(query, first_row, queries_here, kv_head, GROUP)
     place = token * HEADS + head
     queries, g = load_rows(q + place * SIZE, real, SIZE, WIDTH), load_rows(grad + place * SIZE, real, SIZE, WIDTH)
     log_total = tl.load(log_totals + place, real, 0.0)
     baseline = tl.sum(g.to(tl.float32) * load_rows(out + place * SIZE, real, SIZE, WIDTH).to(tl.float32), 1)
     tl.store(baselines + place, baseline, real)
-    k += tl.program_id(1) * SIZE
-    v += tl.program_id(1) * SIZE
+    k += kv_head * SIZE
+    v += kv_head * SIZE
 
     total = tl.full((ROWS, WIDTH), 0, tl.float32)
     common, end = key_range(first, queries_here, offset + shift, GROUP, ROWS, KEYS, STEP)
@@ -74,14 +76,15 @@ def _key_gradient(
     KEYS: tl.constexpr, ROWS: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr,
 ):  # fmt: skip
     """Holds a block of keys, and visits every segment that reads it: its own, and those that name it as a prefix."""
-    home, first = find_block(tl.program_id(0), segments, count, 1, KEYS, 0, 1)
+    index, kv_head = locate_program(HEADS // GROUP, False)
+    home, first = find_block(index, segments, count, 1, KEYS, 0, 1)
     if home == count:
         return
     home_start, home_length, _ = read_segment(segments, home)
     key = first + tl.arange(0, KEYS)
     row, held = home_start + key, key < home_length
-    keys = load_rows(k + row.to(tl.int64) * k_stride + tl.program_id(1) * SIZE, held, SIZE, WIDTH)
-    values = load_rows(v + row.to(tl.int64) * v_stride + tl.program_id(1) * SIZE, held, SIZE, WIDTH)
+    keys = load_rows(k + row.to(tl.int64) * k_stride + kv_head * SIZE, held, SIZE, WIDTH)
+    values = load_rows(v + row.to(tl.int64) * v_stride + kv_head * SIZE, held, SIZE, WIDTH)
     top, bottom = home_start + first, home_start + tl.minimum(first + KEYS, home_length)
 
     dkeys, dvalues = tl.full((KEYS, WIDTH), 0, tl.float32), tl.full((KEYS, WIDTH), 0, tl.float32)
@@ -95,7 +98,7 @@ def _key_gradient(
             first_reader = tl.where(own, (key - shift + STEP - 1) // STEP, tl.where(named, 0, queries_here)) * GROUP
             for tile in range(tl.where(own, (first - shift + STEP - 1) // STEP * GROUP, 0), queries_here * GROUP, ROWS):
                 query = tile + tl.arange(0, ROWS)
-                token, head, real = locate_queries(query, first_row, queries_here, GROUP)
+                token, head, real = locate_queries(query, first_row, queries_here, kv_head, GROUP)
                 place = token * HEADS + head
                 # Past the segment's end these are all zeros, and so is what they add.
                 queries = load_rows(q + place * SIZE, real, SIZE, WIDTH)
@@ -108,7 +111,7 @@ def _key_gradient(
                 dscores = weights * (dot(values, tl.trans(g)) - baseline[None, :])
                 dkeys = dot(dscores.to(queries.dtype), queries, dkeys)
 
-    target = (row.to(tl.int64) * (HEADS // GROUP) + tl.program_id(1)) * SIZE
+    target = (row.to(tl.int64) * (HEADS // GROUP) + kv_head) * SIZE
     store_rows(dk + target, dkeys * scale, held, SIZE)
     store_rows(dv + target, dvalues, held, SIZE)
 
@@ -129,11 +132,11 @@ def gpu_attention_backward(
     shape = (heads, heads // kv_heads, size, padded(size))
     tuning = tuning_for(q, size)
     tile = tuning.query_gradient
-    _query_gradient[most_blocks(tokens * heads // kv_heads, count, tile.rows), kv_heads](
+    _query_gradient[(most_blocks(tokens * heads // kv_heads, count, tile.rows) * kv_heads,)](
         *shared, out.contiguous(), dq, *shape, tile.rows, tile.columns, first, step, **tuning.options(tile)
     )
     tile = tuning.key_gradient
-    _key_gradient[most_blocks(len(k), count, tile.rows), kv_heads](
+    _key_gradient[(most_blocks(len(k), count, tile.rows) * kv_heads,)](
         *shared, dk, dv, *shape, tile.rows, tile.columns, first, step, **tuning.options(tile)
     )
     return dq, dk, dv

@@ -17,8 +17,7 @@ from plait.kernels import head
 from plait.kernels.gpu.head import triton_head_merge
 from plait.kernels.gpu.sample import triton_head_draw, triton_head_logits
 from plait.kernels.gpu.tuning import Tile, tuning_for
-from plait.kernels.kernel import Kernel, opaque
-from plait.ops import fused, partial
+from plait.kernels.kernel import opaque
 
 SCALE = tl.constexpr(shared.SCALE)
 LOWEST = tl.constexpr(-3e38)
@@ -187,11 +186,3 @@ def triton_cut_draw(logits: Tensor, summaries: Tensor, cut: Tensor, uniform: Ten
 def triton_cut_sample(hidden: Tensor, weight: Tensor, temperature: Tensor, cut: Tensor, uniform: Tensor) -> Any:
     leaf = ops.vocabulary_leaf(weight.shape[0])
     return gpu_cut_draw(*triton_head_logits(hidden, weight, temperature, leaf), cut, uniform, leaf)
-
-
-_DTYPES = torch.float32, torch.float16, torch.bfloat16
-KERNELS = (
-    Kernel(fused.cut_logprobs, triton_cut_logprobs, _DTYPES),
-    Kernel(fused.cut_sample, triton_cut_sample, _DTYPES),
-    Kernel(partial.cut_draw, triton_cut_draw, (torch.float32,)),
-)

@@ -10,10 +10,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.matmul import locate_tile, product
+from plait.kernels.gpu.operands import locate_tile
+from plait.kernels.gpu.reduce import dot
 from plait.kernels.gpu.segments import most_blocks
 from plait.kernels.gpu.tuning import padded, tuning_for
 from plait.kernels.kernel import opaque
+
+
+@triton.jit
+def _product(a_rows, b_columns, a_stride, b_stride, size, DEPTH: tl.constexpr, RAGGED: tl.constexpr):
+    """The float32 products of `size` elements from the pointers a_rows [rows] and b_columns [columns], in K's order."""
+    k = tl.arange(0, DEPTH)
+    a = a_rows[:, None] + k[None, :].to(tl.int64) * a_stride
+    b = b_columns[None, :] + k[:, None].to(tl.int64) * b_stride
+    total = tl.full((a.shape[0], b.shape[1]), 0, tl.float32)
+    for done in range(0, size, DEPTH):
+        if RAGGED:
+            left, right = tl.load(a, k[None, :] < size - done, 0.0), tl.load(b, k[:, None] < size - done, 0.0)
+        else:
+            left, right = tl.load(a), tl.load(b)
+        total = dot(left, right, total)
+        a += DEPTH * tl.cast(a_stride, tl.int64)
+        b += DEPTH * tl.cast(b_stride, tl.int64)
+    return total
 
 
 @triton.jit
@@ -33,7 +52,7 @@ def _grouped_matmul(
     EXPERTS: tl.constexpr, RAGGED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Each expert's rows are cut into blocks, and the blocks of all experts are numbered through."""
-    block, across = locate_tile(blocks * ROWS, n, ROWS, COLUMNS)
+    block, across = locate_tile(tl.program_id(0), blocks * ROWS, n, ROWS, COLUMNS)
     sizes = _load_counts(counts, experts, EXPERTS)
     blocks_of = (sizes + ROWS - 1) // ROWS
     expert = tl.sum((tl.cumsum(blocks_of, 0) <= block).to(tl.int32))
@@ -43,7 +62,7 @@ def _grouped_matmul(
         row = (_sum_before(sizes, expert) + tl.minimum(place, count - 1)).to(tl.int64)
         column = across * COLUMNS + tl.arange(0, COLUMNS)
         matrix = weight + expert.to(tl.int64) * weight_e
-        total = product(x + row * k, matrix + (column % n).to(tl.int64) * weight_n, 1, weight_k, k, DEPTH, RAGGED)
+        total = _product(x + row * k, matrix + (column % n).to(tl.int64) * weight_n, 1, weight_k, k, DEPTH, RAGGED)
         tl.store(out + row[:, None] * n + column[None, :], total, (place < count)[:, None] & (column < n)[None, :])
 
 
@@ -53,12 +72,12 @@ def _grouped_outer(
     EXPERTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """A tile of `grad.T @ x` over one expert's rows. With none, the sum has no terms and is exactly 0."""
-    down, across = locate_tile(n, k, ROWS, COLUMNS)
+    down, across = locate_tile(tl.program_id(0), n, k, ROWS, COLUMNS)
     expert = tl.program_id(1)
     start = _sum_before(_load_counts(counts, experts, EXPERTS), expert).to(tl.int64)
     row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
     count = tl.load(counts + expert).to(tl.int32)
-    total = product(grad + start * n + row % n, x + start * k + column % k, n, k, count, DEPTH, True)
+    total = _product(grad + start * n + row % n, x + start * k + column % k, n, k, count, DEPTH, True)
     inside = (row < n)[:, None] & (column < k)[None, :]
     tl.store(out + (expert.to(tl.int64) * n + row[:, None]) * k + column[None, :], total, inside)
 
@@ -71,10 +90,10 @@ def _empty_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
 def gpu_grouped_weight_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
     out, tuning = _empty_gradient(grad, x, counts), tuning_for(x)
     experts, n, k = out.shape
-    tile = tuning.matmul(experts * n, k, lambda _: True)
+    tile = tuning.largest(tuning.grouped, experts * n, k)
     _grouped_outer[(triton.cdiv(n, tile.rows) * triton.cdiv(k, tile.columns), experts)](
         grad.contiguous(), x.contiguous(), counts.contiguous(), out, experts, n, k,
-        padded(experts), tile.rows, tile.columns, tuning.depth, **tuning.options(tile),
+        padded(experts), tile.rows, tile.columns, tile.depth, **tuning.options(tile),
     )  # fmt: skip
     return out
 
@@ -93,12 +112,12 @@ def gpu_grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     x, out, tuning = x.contiguous(), _empty(x, weight, counts), tuning_for(x)
     rows, (experts, n, k) = x.shape[0], weight.shape
     # A tile is no taller than an expert's rows are on average, unless it is the lowest that there is.
-    tallest = max(rows // experts, tuning.matmuls[-1].rows)
-    tile = tuning.matmul(max(rows, tallest), n, lambda tile: tile.rows <= tallest)
+    tallest = max(rows // experts, tuning.grouped[-1].rows)
+    tile = tuning.largest([tile for tile in tuning.grouped if tile.rows <= tallest], max(rows, tallest), n)
     blocks = min(most_blocks(rows, experts, tile.rows), rows)
     _grouped_matmul[(blocks * triton.cdiv(n, tile.columns),)](
         x, weight, counts.contiguous(), out, experts, blocks, n, k, *weight.stride(),
-        padded(experts), k % tuning.depth != 0, tile.rows, tile.columns, tuning.depth, **tuning.options(tile),
+        padded(experts), k % tile.depth != 0, tile.rows, tile.columns, tile.depth, **tuning.options(tile),
     )  # fmt: skip
     return out
 

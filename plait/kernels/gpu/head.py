@@ -9,6 +9,7 @@ the leaves `pairwise`.
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from plait.kernels import head
-from plait.kernels.gpu.matmul import locate_tile, matmul, product
+from plait.kernels.gpu.matmul import in_leaves, subtree
+from plait.kernels.gpu.operands import locate_tile, operand
 from plait.kernels.gpu.reduce import row_sum
 from plait.kernels.gpu.rows import contiguous
 from plait.kernels.gpu.tuning import tuning_for
@@ -40,10 +42,10 @@ def _logits(
     SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """This program's tile of logits [ROWS, WORDS], its rows, and its place along the vocabulary."""
-    down, tile = locate_tile(rows, words, ROWS, WORDS)
+    down, tile = locate_tile(tl.program_id(0), rows, words, ROWS, WORDS)
     row, word = down * ROWS + tl.arange(0, ROWS), tile * WORDS + tl.arange(0, WORDS)
-    a, b = hidden + (row % rows).to(tl.int64) * SIZE, weight + (word % words).to(tl.int64) * SIZE
-    z = product(a, b, 1, 1, SIZE, DEPTH, SIZE % DEPTH != 0) * (1 / tl.load(temperature + row % rows))[:, None]
+    z = subtree(hidden, weight, down * ROWS, tile * WORDS, rows, words, SIZE, SIZE, 0, 1, SIZE, ROWS, WORDS, DEPTH)
+    z *= (1 / tl.load(temperature + row % rows))[:, None]
     return tl.where(word[None, :] < words, z, NOTHING), row.to(tl.int64), tile
 
 
@@ -147,12 +149,15 @@ def _over_logits(
     kernel: triton.JITFunction, hidden: Tensor, weight: Tensor, temperature: Tensor, *rest: object
 ) -> None:
     """Launch a kernel that begins with `_logits`."""
-    (rows, size), words = hidden.shape, len(weight)
-    tuning = tuning_for(hidden)
-    tile = tuning.matmul(rows, words, lambda tile: tile.columns == WORDS.value)
+    hidden, weight = (in_leaves(x.contiguous(), 1) for x in (hidden, weight))
+    (rows, size), words, tuning = hidden.shape, len(weight), tuning_for(hidden)
+    if not rows:
+        return
+    tile = tuning.largest(tuning.head, rows, words)
+    depth = math.gcd(size, tile.depth)
     kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(words, tile.columns),)](
-        hidden.contiguous(), weight.contiguous(), temperature.contiguous(), rows, words, *rest,
-        size, tile.rows, tuning.depth, **tuning.options(tile),
+        operand(hidden, tile.rows, depth, tuning), operand(weight, tile.columns, depth, tuning),
+        temperature.contiguous(), rows, words, *rest, size, tile.rows, depth, **tuning.options(tile),
     )  # fmt: skip
 
 
@@ -176,6 +181,14 @@ def _blocks(size: int, block: int) -> list[slice]:
     return [slice(start, start + block) for start in range(0, size, block)]
 
 
+def _accumulate(total: Tensor, a: Tensor, b: Tensor) -> None:
+    """Add `a @ b` to a float32 `total`. Under Triton's interpreter, PyTorch has no product that widens."""
+    if total.is_cpu or a.dtype == total.dtype:
+        total.addmm_(a.float(), b.float())
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+
+
 def _empty_gradients(hidden: Tensor, weight: Tensor, frozen: bool, *_: object) -> tuple[Tensor, Tensor]:
     return hidden.new_empty(hidden.shape), weight.new_empty(0 if frozen else weight.shape)
 
@@ -191,7 +204,8 @@ def gpu_head_backward(
     alone would need all of it in float32, which is more than 1 GiB.
     """
     dhidden, dweight = _empty_gradients(hidden, weight, frozen)
-    dweight.zero_()
+    if not len(hidden):
+        dweight.zero_()
     for rows in _blocks(len(hidden), _ROW_BLOCK):
         block = hidden[rows].contiguous()
         per_row = [x[rows].contiguous() for x in (targets, summaries, grad)]
@@ -202,9 +216,9 @@ def gpu_head_backward(
             _over_logits(
                 _logit_gradient, block, part, temperature[rows], words.start, grad.shape[1], leaf, *per_row, dz
             )
-            matmul(dz, part, total, total)
+            _accumulate(total, dz, part)
             if not frozen:
-                matmul(dz.T, block, dweight[words], dweight[words])
+                dweight[words].addmm_(dz.T, block, beta=int(rows.start > 0))
             del dz  # before the next one is allocated
         dhidden[rows] = total
     return dhidden, dweight

@@ -1,4 +1,4 @@
-"""Matrix products whose rows do not depend on the batch: `linear`, forward and backward."""
+"""Matrix products whose rows do not depend on the batch: `linear` and its kin. Their gradients are the vendor's."""
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
 # ruff: noqa: ANN001, ANN201, ANN202
@@ -8,100 +8,204 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from plait.kernels.gpu.operands import aligned, load_tile, locate_tile, operand
 from plait.kernels.gpu.reduce import dot
+from plait.kernels.gpu.rows import contiguous
 from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
 
-
-@triton.jit
-def locate_tile(m, n, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's tile of a result [m, n]. Bands of 8 tiles go column by column, to share operands in L2."""
-    per_band = 8 * tl.cdiv(n, COLUMNS)
-    top, within = tl.program_id(0) // per_band * 8, tl.program_id(0) % per_band
-    height = tl.minimum(tl.cdiv(m, ROWS) - top, 8)
-    return top + within % height, within // height
+FLAT = 4
 
 
 @triton.jit
-def product(a_rows, b_columns, a_stride, b_stride, size, DEPTH: tl.constexpr, RAGGED: tl.constexpr):
-    """The float32 products of `size` elements from the pointers a_rows [rows] and b_columns [columns], in K's order."""
-    k = tl.arange(0, DEPTH)
-    a = a_rows[:, None] + k[None, :].to(tl.int64) * a_stride
-    b = b_columns[None, :] + k[:, None].to(tl.int64) * b_stride
-    total = tl.full((a.shape[0], b.shape[1]), 0, tl.float32)
-    for done in range(0, size, DEPTH):
-        if RAGGED:
-            left, right = tl.load(a, k[None, :] < size - done, 0.0), tl.load(b, k[:, None] < size - done, 0.0)
-        else:
-            left, right = tl.load(a), tl.load(b)
-        total = dot(left, right, total)
-        a += DEPTH * tl.cast(a_stride, tl.int64)
-        b += DEPTH * tl.cast(b_stride, tl.int64)
+def subtree(
+    x, weight, top, left, m, n, x_stride, weight_stride, first,
+    LEAVES: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    FLAT: tl.constexpr = 4,
+):  # fmt: skip
+    """A tile of `x @ weight.T` in float32, over LEAVES leaves of PART elements from `first` on, added `pairwise`."""
+    if LEAVES > FLAT:
+        HALF: tl.constexpr = 4 if LEAVES > 4 else LEAVES // 2
+        total = subtree(
+            x, weight, top, left, m, n, x_stride, weight_stride, first, HALF, PART, ROWS, COLUMNS, DEPTH, FLAT
+        )
+        total += subtree(
+            x, weight, top, left, m, n, x_stride, weight_stride, first + HALF * PART, LEAVES - HALF, PART, ROWS, COLUMNS, DEPTH, FLAT
+        )  # fmt: skip
+    else:
+        # One loop, so that the loads run ahead across leaves. These hold a finished subtree of one leaf and of two.
+        total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+        one, two = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
+        for k in range(0, LEAVES * PART, DEPTH):
+            a = load_tile(x, top, first + k, m, x_stride, ROWS, DEPTH)
+            b = load_tile(weight, left, first + k, n, weight_stride, COLUMNS, DEPTH)
+            total = dot(a, tl.trans(b), total)
+            if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
+                if (k + DEPTH) % PART == 0:
+                    if LEAVES > 2:  # noqa: SIM102
+                        if k + DEPTH == 3 * PART:
+                            two = one
+                    one = tl.where((k + DEPTH) % (2 * PART) == 0, one + total, total)
+                    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+        if LEAVES > 1:
+            total = two + one if LEAVES > 2 else one
     return total
 
 
-@triton.jit(do_not_specialize=["m", "k", "part"])
-def _matmul(
-    a, b, addend, out, m, n, k, part, a_m, a_k, b_k, b_n, addend_m, addend_n,
-    LEAVES: tl.constexpr, M_UNIT: tl.constexpr, K_UNIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+@triton.jit
+def _tiles(
+    x, weight, bias, out, m, x_stride, weight_stride, BEFORE: tl.constexpr, N: tl.constexpr, TOTAL: tl.constexpr,
+    LEAVES: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    PERSISTENT: tl.constexpr, FLAT: tl.constexpr, done,
 ):  # fmt: skip
-    # These change no value: they show the compiler the multiples that wide loads need.
-    m, k, part = m // M_UNIT * M_UNIT, k // K_UNIT * K_UNIT, part // K_UNIT * K_UNIT
-    down, across = locate_tile(m, n, ROWS, COLUMNS)
-    row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-    # Past the edge, wrapping around is cheaper than a mask.
-    a_rows, b_columns = a + (row % m).to(tl.int64) * a_m, b + (column % n).to(tl.int64) * b_n
-
-    # `pairwise` as a binary counter: each of these holds a finished subtree of 1, 2 or 4 leaves.
-    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    one, two, four = total, total, total
-    for leaf in range(LEAVES):
-        first = tl.cast(leaf, tl.int64) * part
-        size = tl.minimum(part, k - leaf * part)
-        total = product(a_rows + first * a_k, b_columns + first * b_k, a_k, b_k, size, DEPTH, K_UNIT != DEPTH)
-        last = leaf == LEAVES - 1
-        if LEAVES > 1:
-            if leaf % 2 == 1:
-                total += one
-            one = total
-        if LEAVES > 2:
-            if (leaf % 4 == 3) | (last & (leaf % 4 == 2)):
-                total += two
-            if leaf % 4 == 1:
-                two = total
-        if LEAVES > 4 and leaf == 3:
-            four = total
-    if LEAVES > 4:
-        total += four
-
-    inside = (row < m)[:, None] & (column < n)[None, :]
-    row = row[:, None].to(tl.int64)
-    if addend is not None:
-        total += tl.load(addend + row * addend_m + column[None, :] * addend_n, inside).to(tl.float32)
-    tl.store(out + row * n + column[None, :], total, inside)
+    """This program's tiles of one weight, whose N columns stand after BEFORE others. The programs take turns."""
+    programs, count = tl.num_programs(0), tl.cdiv(m, ROWS) * tl.cdiv(N, COLUMNS)
+    index, term = (tl.program_id(0) + programs - done % programs) % programs, tl.program_id(1)
+    for tile in tl.range(index, count, programs, flatten=PERSISTENT):
+        down, across = locate_tile(tile, m, N, ROWS, COLUMNS)
+        total = subtree(
+            x, weight, down * ROWS, across * COLUMNS, m, N, x_stride, weight_stride, term * LEAVES * PART,
+            LEAVES, PART, ROWS, COLUMNS, DEPTH, FLAT,
+        )  # fmt: skip
+        row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+        if bias is not None:
+            total += tl.load(bias + BEFORE + column, column < N).to(tl.float32)[None, :]
+        place = out + (term * m + row[:, None].to(tl.int64)) * TOTAL + BEFORE + column[None, :]
+        tl.store(place, total, (row < m)[:, None] & (column < N)[None, :])
+    return done + count
 
 
-def matmul(a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor, leaves: int = 1) -> None:
-    """Write `a @ b + addend` to the contiguous `out`, for a [m, k] and b [k, n]. `addend` may be `out` itself."""
-    (m, k), n = a.shape, b.shape[1]
-    tuning = tuning_for(a)
-    # The widest tile leaves no registers for a second one in float32, be it a subtree or the addend.
-    crowded = leaves > 1 or (addend is not None and addend.dtype == torch.float32)
-    tile = tuning.matmul(m, n, lambda tile: tile.columns <= 128 or not crowded)
-    part = triton.cdiv(k, leaves)
-    # Only a contiguous axis gains from a known multiple. The token axis is never one, so its size compiles nothing.
-    m_unit = math.gcd(m, 16) if a.stride(0) == 1 else 1
-    k_unit = math.gcd(k, part, tuning.depth) if 1 in (a.stride(1), b.stride(0)) else 1
-    _matmul[(triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns),)](
-        a, b, addend, out, m, n, k, part, *a.stride(), *b.stride(),
-        *((0, 0) if addend is None else addend.expand(m, n).stride()),
-        leaves, m_unit, k_unit, tile.rows, tile.columns, tuning.depth, **tuning.options(tile),
+@triton.jit(do_not_specialize=["m"])
+def _matmul(
+    x, first, second, third, bias, out, m, x_stride, weight_stride,
+    N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, LEAVES: tl.constexpr, PART: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr, FLAT: tl.constexpr,
+):  # fmt: skip
+    """x by up to three weights, side by side. Along the grid's second axis, programs take LEAVES leaves each."""
+    N: tl.constexpr = N1 + N2 + N3
+    done = _tiles(
+        x,
+        first,
+        bias,
+        out,
+        m,
+        x_stride,
+        weight_stride,
+        0,
+        N1,
+        N,
+        LEAVES,
+        PART,
+        ROWS,
+        COLUMNS,
+        DEPTH,
+        PERSISTENT,
+        FLAT,
+        0,
+    )
+    if N2:
+        done = _tiles(
+            x,
+            second,
+            bias,
+            out,
+            m,
+            x_stride,
+            weight_stride,
+            N1,
+            N2,
+            N,
+            LEAVES,
+            PART,
+            ROWS,
+            COLUMNS,
+            DEPTH,
+            PERSISTENT,
+            FLAT,
+            done,
+        )
+    if N3:
+        _tiles(
+            x,
+            third,
+            bias,
+            out,
+            m,
+            x_stride,
+            weight_stride,
+            N1 + N2,
+            N3,
+            N,
+            LEAVES,
+            PART,
+            ROWS,
+            COLUMNS,
+            DEPTH,
+            PERSISTENT,
+            FLAT,
+            done,
+        )
+
+
+@triton.jit
+def _pairwise(terms, size, inside, COUNT: tl.constexpr):
+    if COUNT == 1:
+        total = tl.load(terms, inside)
+    else:
+        HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
+        total = _pairwise(terms, size, inside, HALF) + _pairwise(terms + HALF * size, size, inside, COUNT - HALF)
+    return total
+
+
+@triton.jit(do_not_specialize=["m"])
+def _add_terms(terms, bias, out, m, N: tl.constexpr, COUNT: tl.constexpr, ELEMENTS: tl.constexpr):
+    index = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
+    total = _pairwise(terms + index, m * N, index < m * N, COUNT)
+    if bias is not None:
+        total += tl.load(bias + index % N).to(tl.float32)
+    tl.store(out + index, total, index < m * N)
+
+
+def in_leaves(x: Tensor, leaves: int) -> Tensor:
+    """x [rows, K] as kernels read it: `aligned`, with each leaf padded with zeros to a multiple of 16."""
+    part = triton.cdiv(x.shape[1], leaves)
+    if part % 16 or part * leaves != x.shape[1]:
+        x = F.pad(F.pad(x, (0, part * leaves - x.shape[1])).unflatten(1, (leaves, part)), (0, -part % 16)).flatten(1)
+    return aligned(x)
+
+
+def matmul(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, leaves: int, dtype: torch.dtype) -> Tensor:
+    """`x @ cat(weights).T + bias`, for up to three weights [N, K]."""
+    m, widths, tuning = len(x), [len(weight) for weight in weights], tuning_for(x)
+    out = x.new_empty(m, sum(widths), dtype=dtype)
+    if not out.numel() or not x.shape[1]:
+        return out.zero_() if bias is None else out.copy_(bias)
+    x, weights = in_leaves(x, leaves), [in_leaves(weight, leaves) for weight in weights]
+    if len({weight.stride(0) for weight in weights}) > 1:
+        weights = [weight.contiguous() for weight in weights]
+    tile, count = tuning.matmul(m, out.shape[1], leaves)
+    part = x.shape[1] // leaves
+    depth, bias = math.gcd(part, tile.depth), contiguous(bias)
+    tiles = triton.cdiv(m, tile.rows) * sum(triton.cdiv(width, tile.columns) for width in widths)
+    terms = out if count == 1 else x.new_empty(count, *out.shape, dtype=torch.float32)
+    absent = 3 - len(weights)
+    _matmul[min(tiles, tile.resident * tuning.cores or tiles), count](
+        operand(x, tile.rows, depth, tuning), *(operand(weight, tile.columns, depth, tuning) for weight in weights),
+        *[None] * absent, bias if count == 1 else None, terms, m, x.stride(0), weights[0].stride(0),
+        *widths, *[0] * absent, leaves // count, part, tile.rows, tile.columns, depth, tile.resident > 0 and leaves == 1, FLAT,
+        **tuning.options(tile),
     )  # fmt: skip
+    if count > 1:
+        tile = tuning.rowwise(512)
+        _add_terms[(triton.cdiv(out.numel(), tile.columns),)](
+            terms, bias, out, m, out.shape[1], count, tile.columns, **tuning.options(tile)
+        )
+    return out
 
 
 def _empty(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide: bool = False) -> Tensor:
@@ -111,20 +215,29 @@ def _empty(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide: bo
 def _gradients(
     grads: Sequence[Tensor], _: object, x: Tensor, weight: Tensor, bias: Tensor | None, *options: object
 ) -> tuple[Tensor | None, ...]:
-    grad = grads[0].to(x.dtype).contiguous()
-    dbias = None if bias is None else grad.float().sum(0).to(bias.dtype)
-    return gpu_linear(grad, weight.T, None, 1), gpu_linear(grad.T, x.T, None, 1), dbias
+    grad = grads[0].to(x.dtype)
+    return grad @ weight, grad.T @ x, None if bias is None else grad.float().sum(0).to(bias.dtype)
 
 
 @opaque(_empty, _gradients)
 def gpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide: bool = False) -> Tensor:
-    out = _empty(x, weight, bias, leaves, wide)
-    matmul(x, weight.T, bias, out, leaves)
-    return out
+    return matmul(x, [weight], bias, leaves, torch.float32 if wide else x.dtype)
+
+
+@opaque(lambda x, weights, _: x.new_empty(x.shape[0], sum(weight.shape[0] for weight in weights)))
+def gpu_linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    return matmul(x, weights, bias, 1, x.dtype)
 
 
 def triton_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, leaves: int = 1) -> Tensor:
     return gpu_linear(x.reshape(-1, x.shape[-1]), weight, bias, leaves).view(*x.shape[:-1], weight.shape[0])
+
+
+def triton_linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """The backward pass wants one matrix. Decode reads the weights where they lie."""
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, bias, *weights)):
+        return gpu_linear(x, torch.cat(list(weights)), bias, 1)
+    return gpu_linears(x, weights, bias)
 
 
 def triton_linear_terms(x: Tensor, weight: Tensor, leaves: int, terms: int) -> Tensor:

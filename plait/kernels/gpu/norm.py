@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plait.kernels.gpu.reduce import row_sum
+from plait.kernels.gpu.reduce import neighbour_sum
 from plait.kernels.gpu.rows import contiguous, dense_rows, load_rows, store_rows
 from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
@@ -22,7 +22,7 @@ _PARTIALS = 512
 
 @triton.jit
 def _inverse_rms(x, eps, SIZE: tl.constexpr):
-    return tl.rsqrt(row_sum(x * x) / SIZE + eps)[:, None]
+    return tl.rsqrt(neighbour_sum(x * x) / SIZE + eps)[:, None]
 
 
 @triton.jit
@@ -87,7 +87,7 @@ def _backward(
             unit *= scale
             dweight += g * unit
             g *= tl.load(weight + column, column < SIZE, 0.0)
-            g = (g - unit * (row_sum(g * unit) / SIZE)[:, None]) * scale
+            g = (g - unit * (neighbour_sum(g * unit) / SIZE)[:, None]) * scale
         store_rows(dx + row * SIZE, g, real, SIZE)
     tl.store(partials + tl.program_id(0) * SIZE + column, tl.sum(dweight, 0)[None, :], column < SIZE)
 

@@ -24,6 +24,15 @@ def row_sum(x):
 
 
 @triton.jit
+def neighbour_sum(x):
+    """As `row_sum`, but neighbours are added first: the cheaper order for rows as they are loaded from memory."""
+    for _ in tl.static_range(1, 21):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return tl.reshape(x, (x.shape[0],))
+
+
+@triton.jit
 def dot(a, b, total=None):
     """`total + a @ b` in float32, never TF32.
 

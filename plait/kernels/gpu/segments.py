@@ -51,9 +51,16 @@ def read_segment(segments, segment):
 
 
 @triton.jit
-def locate_queries(query, start, length, GROUP: tl.constexpr):
-    """The rows and heads of a segment's queries for this program's KV head, and which of them exist."""
-    return (start + query // GROUP).to(tl.int64), tl.program_id(1) * GROUP + query % GROUP, query < length * GROUP
+def locate_program(KV_HEADS: tl.constexpr, REVERSED: tl.constexpr):
+    """This program's block and KV head. All the heads of a block start together, so the order of blocks holds."""
+    index = tl.num_programs(0) - 1 - tl.program_id(0) if REVERSED else tl.program_id(0)
+    return index // KV_HEADS, index % KV_HEADS
+
+
+@triton.jit
+def locate_queries(query, start, length, kv_head, GROUP: tl.constexpr):
+    """The rows and heads of a segment's queries for one KV head, and which of them exist."""
+    return (start + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP, query < length * GROUP
 
 
 @triton.jit

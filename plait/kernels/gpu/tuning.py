@@ -1,7 +1,7 @@
 """The tile sizes and launch options for each GPU architecture."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,30 +19,45 @@ class Tile:
     columns: int
     warps: int
     stages: int
+    depth: int = 64  # a product's step along K
+    resident: int = 0  # if not 0, a matmul has this many programs for each core, and they take the tiles in turn
 
 
 @dataclass(frozen=True)
 class Tuning:
     """One architecture's entry. The forward tiles of an entry must all compile to one kind of matrix instruction."""
 
-    cores: int  # a matmul shrinks its tile until it has about this many programs
-    depth: int  # the step along K, which is part of the reduction order
-    matmuls: tuple[Tile, ...]  # largest first; the head takes those with 128 columns
+    cores: int  # a product shrinks its tile until it has about this many programs
+    matmuls: tuple[Tile, ...]  # largest first, here and in the next two
+    head: tuple[Tile, ...]  # with 128 columns
+    grouped: tuple[Tile, ...]
     attention: Tile  # queries × keys; the number of keys is part of the reduction order
     decode: Tile  # the same, where segments are short
+    shared: Tile  # the same, where neighbours in decode read their prompt together
     query_gradient: Tile  # queries × keys
     key_gradient: Tile  # keys × queries
     elements: int = 2048  # for each program of a kernel that works row by row
+    long_keys: int = 1024  # for shorter sequences, decode does not look for shared prompts
+    bulk: bool = False  # whether there is a copy engine for tiles
     backend: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        assert self.attention.columns == self.decode.columns, "decode and training must visit keys in the same tiles"
+        keys = {tile.columns for tile in (self.attention, self.decode, self.shared)}
+        assert len(keys) == 1, "decode and training must visit keys in the same tiles"
 
-    def matmul(self, rows: int, columns: int, allowed: Callable[[Tile], bool]) -> Tile:
-        """The largest allowed tile that keeps the chip busy on a result [rows, columns]."""
-        *larger, smallest = filter(allowed, self.matmuls)
-        busy = (t for t in larger if t.rows <= rows and rows * columns >= 0.75 * self.cores * t.rows * t.columns)
-        return next(busy, smallest)
+    def largest(self, tiles: Sequence[Tile], rows: int, columns: int) -> Tile:
+        """The first of `tiles` that keeps the chip busy on a result [rows, columns], or else the last."""
+        return next((tile for tile in tiles if self._busy(tile, rows, columns)), tiles[-1])
+
+    def matmul(self, rows: int, columns: int, leaves: int) -> tuple[Tile, int]:
+        """A tile, and among how many programs its leaves are shared: that is no other order, so any batch may do it."""
+        shares = [leaves // each for each in (leaves, 4, 2, 1) if leaves % each == 0]
+        # The widest tile leaves no registers for a finished subtree.
+        plans = [(tile, n) for tile in self.matmuls for n in shares if tile.columns <= 128 or leaves == 1]
+        return next((plan for plan in plans if self._busy(plan[0], rows, columns * plan[1])), plans[-1])
+
+    def _busy(self, tile: Tile, rows: int, columns: int) -> bool:
+        return tile.rows <= rows and rows * columns >= 0.7 * self.cores * tile.rows * tile.columns
 
     def rowwise(self, width: int) -> Tile:
         """As many whole rows as make up `elements`, each padded to a power of two."""
@@ -57,30 +72,37 @@ class Tuning:
 TABLE = {
     Target("cuda", "sm_80"): Tuning(
         cores=108,
-        depth=64,
         matmuls=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(32, 128, 4, 4), Tile(32, 32, 4, 6)),
+        head=(Tile(128, 128, 8, 3), Tile(32, 128, 4, 4)),
+        grouped=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(32, 128, 4, 4), Tile(32, 32, 4, 6)),
         attention=Tile(128, 64, 8, 3),
         decode=Tile(16, 64, 4, 3),
+        shared=Tile(64, 64, 4, 3),
         query_gradient=Tile(128, 32, 8, 3),
         key_gradient=Tile(128, 32, 8, 3),
     ),
     # With fewer than 64 rows or 4 warps, Triton would leave `wgmma` for `mma`.
     Target("cuda", "sm_90"): Tuning(
         cores=132,
-        depth=64,
-        matmuls=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
+        matmuls=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 4), Tile(128, 64, 8, 6), Tile(64, 32, 4, 8)),
+        head=(Tile(128, 128, 4, 3), Tile(64, 128, 4, 4)),
+        grouped=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
         attention=Tile(128, 64, 8, 3),
         decode=Tile(64, 64, 4, 3),
+        shared=Tile(64, 64, 4, 4),
         query_gradient=Tile(128, 64, 8, 3),
         key_gradient=Tile(128, 32, 8, 3),
+        bulk=True,
     ),
     # Unless it is pinned, the shape of the `mfma` instruction follows the tile's.
     Target("rocm", "gfx942"): Tuning(
         cores=304,
-        depth=64,
         matmuls=(Tile(128, 256, 8, 2), Tile(128, 128, 4, 2), Tile(32, 128, 4, 2), Tile(32, 32, 4, 2)),
+        head=(Tile(128, 128, 4, 2), Tile(32, 128, 4, 2)),
+        grouped=(Tile(128, 256, 8, 2), Tile(128, 128, 4, 2), Tile(32, 128, 4, 2), Tile(32, 32, 4, 2)),
         attention=Tile(128, 64, 4, 1),
         decode=Tile(16, 64, 4, 1),
+        shared=Tile(64, 64, 4, 1),
         query_gradient=Tile(64, 32, 4, 1),
         key_gradient=Tile(64, 32, 4, 1),
         backend={"matrix_instr_nonkdim": 16, "kpack": 1},
@@ -90,24 +112,29 @@ TABLE = {
 # Fits 64 KiB of shared memory even in float32. With one tile for every batch, it need not know the instructions.
 CONSERVATIVE = Tuning(
     cores=1,
-    depth=32,
-    matmuls=(Tile(64, 128, 8, 2),),
+    matmuls=(Tile(64, 128, 8, 2, 32),),
+    head=(Tile(64, 128, 8, 2, 32),),
+    grouped=(Tile(64, 128, 8, 2, 32),),
     attention=Tile(32, 32, 4, 1),
     decode=Tile(32, 32, 4, 1),
+    shared=Tile(32, 32, 4, 1),
     query_gradient=Tile(32, 16, 4, 1),
     key_gradient=Tile(32, 16, 4, 1),
 )
 
 # Triton's interpreter pays by the operation. As on a GPU, small batches and decode get tiles of their own.
 INTERPRETER = Tuning(
-    cores=1,
-    depth=64,
-    matmuls=(Tile(64, 128, 1, 1), Tile(16, 128, 1, 1)),
+    cores=2,
+    matmuls=(Tile(64, 128, 1, 1, resident=1), Tile(16, 128, 1, 1)),
+    head=(Tile(64, 128, 1, 1), Tile(16, 128, 1, 1)),
+    grouped=(Tile(64, 128, 1, 1), Tile(16, 128, 1, 1)),
     attention=Tile(64, 32, 1, 1),
     decode=Tile(16, 32, 1, 1),
+    shared=Tile(16, 32, 1, 1),
     query_gradient=Tile(64, 32, 1, 1),
     key_gradient=Tile(32, 64, 1, 1),
     elements=16384,
+    long_keys=64,
 )
 
 

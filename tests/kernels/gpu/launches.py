@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from plait.kernels.gpu import KERNELS, tuning
+from plait.kernels.gpu import KERNELS, cut, tuning
 from plait.target import Target
 
 CALLS = {kernel.name.removeprefix("triton_"): kernel.call for kernel in KERNELS}
@@ -55,6 +55,9 @@ def run_all(tokens, decodes, dtype, size):
         CALLS["norm_rope"](new(rows, KV_HEADS, size), norm, *rotation(rows))
         uniform = new(rows, dtype=torch.float64)
         CALLS["head_sample"](new(rows, WIDTH), head, new(rows, 1, dtype=torch.float32), uniform)
+        z, floats = new(rows, WORDS, dtype=torch.float32), torch.empty(rows, 5)
+        cut.PARTS.sift(z, floats[:, :2], uniform)
+        cut.PARTS.slopes(z, new(rows, 1, dtype=torch.int64), floats, dtype)
 
 
 def run_experts(tokens, decodes, dtype):
