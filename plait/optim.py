@@ -1,5 +1,6 @@
 """Optimizers as `init`/`update` pairs that chain, in the manner of optax."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,13 @@ from torch import Tensor
 from plait import tree
 from plait.errors import PlaitError
 from plait.fx import map_leaves, sum_leaves
+
+# The share of the rate that is left, from the share of the decay that has passed.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda passed: 1.0,
+    "linear": lambda passed: 1 - passed,
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+}
 
 
 class Optimizer(NamedTuple):
@@ -79,3 +87,29 @@ def adamw(
         return map_leaves(step, mean, variance, params), AdamState(state.learning_rate, count, mean, variance)
 
     return Optimizer(init, update)
+
+
+def schedule(
+    peak: float, decay: str = "constant", *, warmup: int = 0, steps: int = 0, end: float = 0.0
+) -> Callable[[int], float]:
+    """The rate after so many steps: from 0 up to `peak` after `warmup`, then down to `end` after `steps` in all."""
+    if decay not in DECAYS:
+        raise PlaitError(f"Unknown decay {decay!r}. Choose {' or '.join(DECAYS)}.")
+    if decay != "constant" and steps < 1:
+        raise PlaitError(f"A {decay} decay needs the number of `steps` after which it ends.")
+
+    def rate(done: int) -> float:
+        if done < warmup:
+            return peak * done / warmup
+        left = DECAYS[decay](min((done - warmup) / max(steps - warmup, 1), 1))
+        return peak * left + end * (1 - left)
+
+    return rate
+
+
+def learning_rate(state: Any) -> Tensor:
+    """The rate in the state of `adamw`, or of a chain with it. `.fill_(rate)` sets that of the next updates."""
+    leaves = tree.named_leaves(state, lambda node: isinstance(node, AdamState)).values()
+    if len(found := [leaf for leaf in leaves if isinstance(leaf, AdamState)]) != 1:
+        raise PlaitError(f"This optimizer's state has {len(found)} learning rates, not one.")
+    return found[0].learning_rate

@@ -27,7 +27,7 @@ def test_clipped_adamw_matches_torch():
 def test_whole_numbers_and_infinity_are_fine_as_settings():
     optimizer = optim.chain(optim.clip_by_global_norm(torch.inf), optim.adamw(1))
     state = rl.State.create([torch.zeros(2)], optimizer)
-    state.optimizer[1].learning_rate.fill_(0.5)
+    optim.learning_rate(state.optimizer).fill_(0.5)
     assert_close(state.apply(optimizer, [torch.tensor([3.0, -4.0])]).params, [torch.tensor([-0.5, 0.5])])
 
 
@@ -39,3 +39,25 @@ def test_a_tiny_rate_moves_a_weight_and_a_non_finite_gradient_moves_nothing(bad)
     assert_close(state.params, [torch.full((4,), 1 - 1e-6)], rtol=0, atol=1e-7)
     before = tree.tensors(tree.map(torch.clone, state))
     assert_close(tree.tensors(step(state, [torch.tensor([1.0, bad, 1.0, 1.0])])), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("warmup", "end"), [(0, 0.0), (3, 0.0), (3, 0.1)])
+@pytest.mark.parametrize("decay", ["constant", "linear", "cosine"])
+def test_schedules_are_those_of_transformers(decay, warmup, end):
+    import transformers
+
+    name, options = {
+        "constant": ("constant_with_warmup", {}),
+        "linear": ("polynomial", {"lr_end": end}) if end else ("linear", {}),
+        "cosine": ("cosine_with_min_lr", {"min_lr": end}) if end else ("cosine", {}),
+    }[decay]
+    optimizer, rate = (
+        torch.optim.SGD([torch.zeros(1)], 0.5),
+        optim.schedule(0.5, decay, warmup=warmup, steps=9, end=end),
+    )
+    theirs = transformers.get_scheduler(name, optimizer, warmup, 9, options)
+    for done in range(10):
+        assert rate(done) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
+    assert rate(50) == rate(9)

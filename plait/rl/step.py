@@ -8,10 +8,10 @@ from torch import Tensor
 
 from plait import optim
 from plait.fx import Microbatches, value_and_grad
-from plait.models import Model, Params
+from plait.models import Adapters, Model, Params
 from plait.rl import routing
-from plait.rl.losses import grpo_loss, kl_estimate
-from plait.rl.packing import Batch
+from plait.rl.batch import Batch
+from plait.rl.losses import SAPO_TEMPERATURES, TokenLoss, clipped_share, grpo_loss, kl_estimate
 from plait.rl.state import State
 
 Metrics = dict[str, Tensor]
@@ -19,20 +19,28 @@ Metrics = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss of a micro-batch, with statistics that `merge` combines over micro-batches."""
+    """The loss of a micro-batch, with statistics that `merge` combines over micro-batches. See `grpo_loss`."""
 
     model: Model
-    kind: str = "dapo"
+    kind: str | TokenLoss = "dapo"
     epsilon: float = 0.2
     beta: float = 0.0
     importance_cap: float = 3.0
+    epsilon_high: float | None = None
+    temperatures: tuple[float, float] = SAPO_TEMPERATURES
+    entropy_bonus: float = 0.0  # times the mean entropy of the step's tokens, is taken off the loss
 
     def __call__(
-        self, params: Params[Tensor], batch: Batch | tuple[Batch, Batch], reference: Params[Tensor] | None = None
+        self,
+        params: Params[Tensor] | Adapters,
+        batch: Batch | tuple[Batch, Batch],
+        reference: Params[Tensor] | None = None,
     ) -> tuple[Tensor, Metrics]:
         if isinstance(batch, tuple):
             (first, metrics), (second, more) = (self(params, half, reference) for half in batch)
             return first + second, self.merge(metrics, more)
+        if isinstance(params, Adapters):  # `reference` is then their base
+            params = params.on(reference)
         model, anchor = self.model, None
         if self.beta and reference is not None:
             anchor = model.logprobs(reference, replace(batch, routes=None))  # it has routers of its own
@@ -43,18 +51,25 @@ class Objective:
             batch,
             kind=self.kind,
             epsilon=self.epsilon,
+            epsilon_high=self.epsilon_high,
+            temperatures=self.temperatures,
             beta=self.beta,
             reference=anchor,
             importance_cap=self.importance_cap,
         )
+        entropy_sum = (entropy if self.entropy_bonus else entropy.detach()).where(batch.mask, 0).sum()
+        if self.entropy_bonus:
+            loss = loss - self.entropy_bonus * entropy_sum / batch.total_tokens
 
-        logprobs, entropy = logprobs.detach(), entropy.detach()
+        logprobs = logprobs.detach()
         metrics = {
             "logprob_compared": batch.mask.sum(),
             "logprob_mismatch": (batch.mask & (logprobs != batch.sampled)).sum(),
             "logprob_gap": (logprobs - batch.sampled).abs().where(batch.mask, 0).max(),
-            "entropy_sum": entropy.where(batch.mask, 0).sum(),
+            "entropy_sum": entropy_sum.detach(),
         }
+        if (share := clipped_share(logprobs, batch, self.kind, self.epsilon, self.epsilon_high)) is not None:
+            metrics["clip_ratio/region_mean"] = share
         if anchor is not None:
             metrics["kl"] = kl_estimate(logprobs, anchor, batch).sum() / batch.total_tokens
         return loss, metrics | (routing.count(chosen, batch, model.config.experts) if chosen else {})

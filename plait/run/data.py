@@ -90,13 +90,13 @@ def _rows(path: Path, form: PromptForm, answer_field: str) -> formats.Rows:
     return readers.get(suffix, formats.json_lines)(path)
 
 
-def rows_of_step(size: int, count: int, seed: int, step: int) -> list[int]:
+def rows_of_step(size: int, count: int, seed: int | str, step: int) -> list[int]:
     """The `count` rows of `step` (from 1), out of one shuffled pass over `size` rows after another."""
     places = (divmod(place, size) for place in range((step - 1) * count, step * count))
     return [_shuffled(size, seed, epoch)[index] for epoch, index in places]
 
 
-@functools.lru_cache(maxsize=1)
-def _shuffled(size: int, seed: int, epoch: int) -> list[int]:
+@functools.lru_cache(maxsize=16)  # dynamic sampling has a pass under way for each set
+def _shuffled(size: int, seed: int | str, epoch: int) -> list[int]:
     generator = random.Random(f"{seed} {epoch}")
     return sorted(range(size), key=lambda _: generator.random())  # of all its methods, only this one is frozen

@@ -94,7 +94,7 @@ class Display(logging.Handler):
             f"reward {number(metrics['reward']):>6}",
             f"grad {number(metrics['grad_norm']):>6}",
             f"length {metrics['completions/mean_length']:5.1f}",
-            f"mismatch {metrics['logprob_mismatch']}",
+            f"stale {stale}" if (stale := metrics.get("staleness")) else f"mismatch {metrics['logprob_mismatch']}",
             *([f"gap {metrics['logprob_gap'] or math.nan:.1g}"] if metrics["logprob_mismatch"] else []),
         ]
         rest = [f"{metrics['time/step']:.1f}s"] if self._live.is_started else [self._speed(), self._left()]

@@ -1,18 +1,20 @@
 """The training loop: sample, score, update, record. A step is a pure function of its state, so it may be replayed."""
 
+import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from types import SimpleNamespace
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any, TypeVar
 
-from plait import rl, rollout
+from plait import optim, rl
 from plait.errors import PlaitError
 from plait.rl.packing import TOKEN_BUDGET
-from plait.run import checkpoints, files, records
-from plait.run.data import Data, rows_of_step
+from plait.run import advice, checkpoints, experience, files, records, updates
+from plait.run.ahead import Ahead
+from plait.run.data import Data
 from plait.run.folder import EVALS, METRICS, SAMPLES, Folder, finite
 from plait.run.keeper import Keeper
+from plait.run.recipe import schedule
 from plait.run.sampler import Sampler
 from plait.run.settings import Settings
 from plait.run.signals import Signals
@@ -24,7 +26,6 @@ from plait.target import default_device
 
 T = TypeVar("T")
 
-PATIENCE = 3  # steps without a learning signal before a warning
 RECOVERIES = 3  # in a row, without getting further than before
 LEAST_BUDGET = 32
 
@@ -41,13 +42,16 @@ class Run:
         self.held_out = sampler.encode(held_out) if held_out else None
         self.keeper = Keeper(settings, self.crew, folder, self.display)
         self.token_budget = settings.token_budget or TOKEN_BUDGET[default_device().type]
-        self.done = self._furthest = self._failures = self._flat_steps = 0
+        self.done = self._furthest = self._failures = 0
         self._recorded = True  # is the state the one that the logs end with?
-        self._warned: set[str] = set()
-        self._trackers = ExitStack()
+        self._advice, self._rate = advice.Advice(settings, sampler, self.prompts), schedule(settings)
+        self._ahead: Ahead | None = None
+        self._cleanup = ExitStack()
         self._restored = False
         self._surviving(self._check_engine)
-        self._track = self._trackers.enter_context(trackers(settings.log_to, folder.path, vars(settings), self.done))
+        self._track = self._cleanup.enter_context(trackers(settings.log_to, folder.path, vars(settings), self.done))
+        if settings.staleness:
+            self._ahead = self._cleanup.enter_context(closing(Ahead(settings, sampler, self.prompts)))
 
     @property
     def trainer(self) -> Trainer:
@@ -87,7 +91,7 @@ class Run:
         self._surviving(finish)
 
     def close(self) -> None:
-        with self._trackers:
+        with self._cleanup:
             try:
                 self.save()
             finally:
@@ -115,6 +119,8 @@ class Run:
 
     def _shrink(self, error: PlaitError) -> None:
         self._recorded = True
+        if self.trainer.applied is None:  # the step had made some of its updates
+            self._restored = False
         if self.token_budget <= LEAST_BUDGET:
             remedy = "Lower --max-new-tokens or --activation-gib, or add ranks with --cp or --tp."
             raise PlaitError(f"{error} It did so even with one sequence at a time. {remedy}") from None
@@ -130,12 +136,20 @@ class Run:
             self._restored = False
 
     def _restore(self) -> None:
+        if self._ahead:
+            self._ahead.drop()
         self.crew.call(Trainer.prepare)
         self.folder.check(model=checkpoints.fingerprint(self.sampler.model))
         self.done = self.keeper.restore()
         self.display.step, self.display.steps = self.done, self.settings.steps
         self.evaluations = {step: each for step, each in self.folder.evaluations().items() if step <= self.done}
         self._restored, self._recorded, self._begun = True, True, False
+        last, rate = optim.learning_rate(self.state.optimizer).item(), self._rate(max(self.done - 1, 0))
+        if self.done and not math.isclose(last, rate, rel_tol=1e-6):
+            self.display.say(
+                f"Warning: the decay follows --steps, so it now ends with step {self.settings.steps}. "
+                f"The next step's rate is {self._rate(self.done):.3g}."
+            )
 
     def _check_engine(self) -> None:
         with self.display.phase("checking the engine"):
@@ -143,19 +157,22 @@ class Run:
 
     def _step(self) -> dict[str, Any]:
         self._check()
-        if not self.done and self._evaluate():
-            self.display.say(f"Held out, before training: {summary(self.evaluations[0])}")
+        self._evaluate_if_due()
         settings, step, started = self.settings, self.done + 1, time.perf_counter()
-        seen, keep_all = self._collect(step), settings.beta > 0
+        if self._ahead:
+            seen = self._ahead.experience(step)
+        else:
+            seen = experience.collect(self.sampler, self.prompts, settings, step)
         with self.signals.held():
             self.keeper.finish()
             self._recorded = False
             with self.display.phase("update"):
-                update = self.crew.call(Trainer.step, seen.groups, seen.advantages, self.token_budget, keep_all)
-            metrics = self._metrics(step, records.metrics(seen, update, keep_all), time.perf_counter() - started)
+                rate, stale = self._rate(self.done), seen.staleness > 0
+                update = self.crew.call(updates.learn, *seen.lesson, rate, self.token_budget, stale)
+            metrics = self._metrics(step, seen, records.metrics(seen, update, settings), time.perf_counter() - started)
             metrics = finite(metrics | {name: x for name, x in seen.scores.metrics.items() if name not in metrics})
             if metrics["logprob_mismatch"] and settings.strict:
-                raise PlaitError(f"Step {step}: {_mismatch(metrics)} --strict makes that an error.")
+                raise PlaitError(f"Step {step}: {advice.mismatch(metrics)} --strict makes that an error.")
 
             self._begin()
             self.folder.append(SAMPLES, records.samples(step, seen))
@@ -165,7 +182,7 @@ class Run:
                 self._furthest, self._failures = step, 0
             self._track(metrics)
             self.display.finish_step(metrics)
-            self._warn(seen, metrics)
+            self._advice.after_step(seen, metrics)
             if self.keeper.is_due(step, metrics["time/step"]):
                 self.keeper.start(step)
         return metrics
@@ -175,25 +192,16 @@ class Run:
         if not self._recorded:
             raise PlaitError("An update of this run broke off. Start it again, to continue from its last checkpoint.")
 
-    def _collect(self, step: int) -> records.Experience:
-        settings, n = self.settings, self.settings.group_size
-        rows = rows_of_step(len(self.prompts.ids), settings.prompts_per_step, settings.seed, step)
-        sampling = rollout.Sampling(settings.max_new_tokens, settings.temperature, settings.ignore_eos)
-        groups, texts, scores = self.sampler.sample(
-            self.prompts, rows, self._trainer_state(), n=n, key=(settings.seed, step), sampling=sampling
-        )
-        totals = scores.totals
-        advantages = rl.advantages(totals[start : start + n] for start in range(0, len(totals), n))
-        return records.Experience(rows, groups, texts, scores, advantages)
-
-    def _metrics(self, step: int, measured: dict[str, Any], seconds: float) -> dict[str, Any]:
+    def _metrics(
+        self, step: int, seen: experience.Experience, measured: dict[str, Any], seconds: float
+    ) -> dict[str, Any]:
+        phases = seen.seconds | {"update": self.display.seconds["update"], "step": seconds}
         return {
             "step": step,
             **measured,
-            "learning_rate": self.settings.lr,
-            "epoch": self._epoch(step),
-            **{f"time/{name}": self.display.seconds[name] for name in ("rollout", "reward", "update")},
-            "time/step": seconds,
+            "learning_rate": self._rate(step - 1),
+            "epoch": experience.trainer_state(self.settings, self.prompts, step).epoch,
+            **{f"time/{name}": value for name, value in phases.items()},
             "tokens_per_second": measured["completions/tokens"] / seconds,
         }
 
@@ -204,46 +212,25 @@ class Run:
             self._log_evaluations()
             self._begun = True
 
+    def _evaluate_if_due(self) -> None:
+        every = self.settings.eval_every
+        if (self.done % every if every else self.done) == 0 and self._evaluate():
+            when = f"after step {self.done}" if self.done else "before training"
+            self.display.say(f"Held out, {when}: {summary(self.evaluations[self.done])}")
+            if self.done:
+                self._begin()
+                self._log_evaluations()
+
     def _evaluate(self) -> bool:
         """Evaluate, unless there is no held-out data or this step has its evaluation."""
         if not self.held_out or self.done in self.evaluations:
             return False
-        self.evaluations[self.done] = self.sampler.evaluate(self.held_out, self._trainer_state())
+        state = experience.trainer_state(self.settings, self.prompts, self.done)
+        with self._ahead.turns.take(self.done, self.signals.check) if self._ahead else nullcontext():
+            self.evaluations[self.done] = self.sampler.evaluate(self.held_out, state)
         return True
 
     def _log_evaluations(self) -> None:
         for step in sorted(self.evaluations.keys() - self.folder.evaluations().keys()):
             self.folder.append(EVALS, [{"step": step, **self.evaluations[step]}])
-
-    def _epoch(self, step: int) -> float:
-        return step * self.settings.prompts_per_step / len(self.prompts.ids)
-
-    def _trainer_state(self) -> SimpleNamespace:
-        return SimpleNamespace(global_step=self.done, max_steps=self.settings.steps, epoch=self._epoch(self.done))
-
-    def _warn(self, seen: records.Experience, metrics: dict[str, Any]) -> None:
-        def once(kind: str, text: str) -> None:
-            if kind not in self._warned:
-                self._warned.add(kind)
-                self.display.say(f"Warning: {text}")
-
-        if metrics["grad_norm"] is None:
-            self.display.say(
-                f"Warning: the gradient of step {self.done} is not finite, so the weights stay as they were."
-            )
-        if metrics["logprob_mismatch"] and self.sampler.engine.exact:
-            once("mismatch", _mismatch(metrics))
-        self._flat_steps = self._flat_steps + 1 if metrics["frac_reward_zero_std"] == 1 else 0
-        if self._flat_steps == PATIENCE:
-            chat = not isinstance(self.prompts.data.prompt(seen.rows[0]), str)
-            cause = records.why_flat(
-                seen, chat and any(not reward.builtin for reward in self.sampler.rewards.rewards.values())
-            )
-            once(cause, f"no group's rewards have varied for {PATIENCE} steps, so there is no learning signal. {cause}")
-
-
-def _mismatch(metrics: dict[str, Any]) -> str:
-    return (
-        f"the trainer's log-probability differs from the sampler's for {metrics['logprob_mismatch']} of "
-        f"{metrics['logprob_compared']} tokens, by up to {metrics['logprob_gap']}."
-    )
+            self._track({"step": step, **{f"eval/{name}": x for name, x in self.evaluations[step].items()}})

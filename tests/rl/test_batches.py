@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from plait import PlaitError, rl, rollout
+from plait.rl.losses import LOSSES
 from tests import grpo
 
 
@@ -84,7 +85,7 @@ def test_each_target_carries_its_groups_cut_and_its_completions_sampled_length()
     assert [batch.cut for batch in rl.pack(groups[1:], [[1.0]])] == [None]
 
 
-@pytest.mark.parametrize("kind", ["dapo", "grpo"])
+@pytest.mark.parametrize("kind", LOSSES)
 def test_nan_in_padding_and_huge_ratios_give_finite_gradients(kind):
     groups = grpo.groups(0)
     (batch,) = rl.pack(groups, rl.advantages(grpo.rewards(groups)), device="cpu")

@@ -41,7 +41,8 @@ def test_evaluation_takes_its_part_of_a_training_file(tmp_path):
         ("group_size = 1", "group_size must be at least 2, not 1"),
         ("temperature = 0", "temperature must be above 0"),
         ("lr = nan", "lr must be finite"),
-        ("loss = 'gpro'", "loss must be dapo or grpo, not 'gpro'. Did you mean grpo?"),
+        ("loss = 'gpro'", "or sapo or FILE.py:FUNC, not 'gpro'. Did you mean grpo?"),
+        ("engine = 'mine.py:f'", "engine must be auto or"),
         ("reward = []", "reward must be text or a list of texts"),
         ("reward = [1]", "reward must be text, not 1"),
         ("reward_weight = [1, 'half']", "reward_weight must be a number, not 'half'"),
@@ -64,6 +65,27 @@ def test_python_callers_are_checked_too():
         Settings(**REQUIRED, reward_weight=[1, 2])
     with pytest.raises(PlaitError, match="one for each --reward: 1, not 2"):
         Settings(**REQUIRED, reward_per=["step", "group"])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": "missing.py:f"}, "Cannot find the file of the loss"),
+        ({"loss": "cispo", "epsilon_high": 0.28}, "the largest ratio itself"),
+        ({"minibatches": 9}, "at most --prompts-per-step, 8"),
+        ({"staleness": 1}, "needs servers"),
+        ({"eval_every": 5}, "needs --eval-data"),
+        ({"mask_truncated": True, "ignore_eos": True}, "none to train on"),
+        ({"overlong_tokens": 513}, "at most --max-new-tokens, 512"),
+        ({"min_lr": 1e-7}, "need --lr-decay"),
+        ({"lr_decay": "cosine", "min_lr": 1.0}, "at most --lr"),
+        ({"lr_decay": "linear", "decay_steps": 100, "warmup_steps": 100}, "above --warmup-steps"),
+        ({"lr_decay": "linear", "decay_steps": 99}, "would be 0 after"),
+    ],
+)
+def test_settings_that_cannot_work_together_are_refused(options, message):
+    with pytest.raises(PlaitError, match=message):
+        Settings(**REQUIRED, **options)
 
 
 def test_the_manual_lists_a_servers_own_settings():

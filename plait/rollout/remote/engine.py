@@ -24,6 +24,7 @@ from plait.rollout.remote.client import Server
 log = logging.getLogger("plait.rollout")
 
 GROUPS_PER_SERVER = 256  # in flight
+POLL_SECONDS = 0.02  # a signal may not end a wait, and a tool's answer is submitted only between two polls
 RETURN_FACTOR = 5  # times the timeout: how long the last server may take to come back
 
 
@@ -51,7 +52,8 @@ class Remote(Engine):
         self.version, self.timeout, self._turn = 0, timeout, 0
         self.up, self._cause = set(self.servers), EngineLost("No server is up.")
         self._checksum: str | None = None
-        self._queued: dict[tuple[tuple[int, ...], Sampling], list[Request]] = defaultdict(list)
+        self._queued: dict[tuple[tuple[int, ...], Sampling, Server | None], list[Request]] = defaultdict(list)
+        self._homes: dict[Hashable, Server] = {}  # where an episode's earlier turns have their KV
         self._sent: set[Future[dict[Hashable, Completion]]] = set()
         self._pool, self._lock = ThreadPoolExecutor(GROUPS_PER_SERVER * max(len(self.servers), 1)), threading.Lock()
 
@@ -79,14 +81,15 @@ class Remote(Engine):
     def submit(self, request: Request) -> None:
         request.check(self.model.config)
         loaded(self._checksum)
-        self._queued[request.prompt, request.sampling].append(request)
+        self._queued[request.prompt, request.sampling, self._homes.get(request.id)].append(request)
 
     def poll(self) -> dict[Hashable, Completion]:
         self._sent |= {
-            self._pool.submit(self._generate, group, loaded(self._checksum)) for group in self._queued.values()
+            self._pool.submit(self._generate, group, home, loaded(self._checksum))
+            for (_, _, home), group in self._queued.items()
         }
         self._queued.clear()
-        done, self._sent = wait(self._sent, 1, FIRST_COMPLETED)  # a signal may not end the wait by itself
+        done, self._sent = wait(self._sent, POLL_SECONDS, FIRST_COMPLETED)
         return {name: completion for future in done for name, completion in future.result().items()}
 
     def release(self) -> None:
@@ -95,7 +98,7 @@ class Remote(Engine):
             future.cancel()
         for server in self.servers:
             server.hang_up()
-        self._checksum, self._sent = None, set()
+        self._checksum, self._sent, self._homes = None, set(), {}
         self._queued.clear()
 
     def close(self) -> None:
@@ -136,25 +139,29 @@ class Remote(Engine):
             self._lose(server, error)
             return None
 
-    def _generate(self, group: list[Request], checksum: str) -> dict[Hashable, Completion]:
+    def _generate(self, group: list[Request], home: Server | None, checksum: str) -> dict[Hashable, Completion]:
         prompt, sampling, version = group[0].prompt, group[0].sampling, self.version
         body = {"sampling": dataclasses.asdict(sampling), "seeds": [request.seed for request in group]}
-        results = None
+        results, homes, tokens = None, self._homes, len(prompt) + len(group) * sampling.max_new_tokens
         while results is None:
-            with self._least_busy(self.samplers, len(prompt) + len(group) * sampling.max_new_tokens) as server:
+            with self._least_busy(self.samplers, tokens, home) as server:
                 if server is None:
                     raise self._cause
-                with self._least_busy(self.prefillers if server in self.decoders else {}, len(prompt)) as prefiller:
+                prefillers = self.prefillers if server in self.decoders and server is not home else {}
+                with self._least_busy(prefillers, len(prompt)) as prefiller:
                     handoff = prefiller and self._post(prefiller, "/prefill", checksum=checksum, prompt=prompt)
                 results = self._post(server, "/generate", checksum=checksum, prompt=prompt, handoff=handoff, **body)
+        homes.update({request.id: server for request in group if request.keep and server})
         # The server has sampled with the weights of `checksum`, or refused. Their version is the client's to name.
         completions = (wire.decode(result | {"version": version}, self.model) for result in results)
         return dict(zip((request.id for request in group), completions, strict=True))
 
     @contextmanager
-    def _least_busy(self, loads: dict[Server, int], tokens: int) -> Iterator[Server | None]:
+    def _least_busy(self, loads: dict[Server, int], tokens: int, home: Server | None = None) -> Iterator[Server | None]:
+        """Or `home`, while that is up."""
         with self._lock:
-            if server := min((each for each in loads if each in self.up), key=loads.__getitem__, default=None):
+            candidates = [home] if home and home in self.up else [each for each in loads if each in self.up]
+            if server := min(candidates, key=loads.__getitem__, default=None):
                 loads[server] += tokens
         try:
             yield server

@@ -16,6 +16,7 @@ from plait.errors import PlaitError
 from plait.run.files import read_text
 
 URL = "URL"  # among a setting's choices, it stands for any
+FUNCTION = "FILE.py:FUNC"  # likewise
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 TRL_NAMES = {
     "learning_rate": "lr",
@@ -80,10 +81,8 @@ class Setting:
         require(isinstance(value, accepted) and isinstance(value, bool) == (self.kind is bool), KINDS[self.kind])
         if isinstance(value, str):
             require(bool(value) and "\0" not in value, KINDS[self.kind])
-            chosen = (
-                URL if value.lower().startswith(("http://", "https://")) else value.lower() if value == URL else value
-            )
-            require(not self.choices or chosen in self.choices, " or ".join(self.choices), suggest(value, self.choices))
+            chosen = not self.choices or _choice(value) in self.choices
+            require(chosen, " or ".join(self.choices), suggest(value, self.choices))
             return Path(os.path.expanduser(value)) if self.kind is Path else value  # noqa: PTH111 (Path's can raise)
         require(-math.inf < value < math.inf, "finite")
         require(self.least is None or value >= self.least, f"at least {self.least}")
@@ -136,7 +135,17 @@ class Declared:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest of `known`, if one is near."""
-    return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(word.lower(), list(known), n=1))
+    near = difflib.get_close_matches(word.lower(), list(known))
+    near.sort(key=lambda match: sorted(match) != sorted(word.lower()))  # swapped letters are the likeliest slip
+    return "".join(f" Did you mean {match}?" for match in near[:1])
+
+
+def _choice(value: str) -> str:
+    """The one of a setting's choices that `value` would be."""
+    file, _, name = value.rpartition(":")
+    if file.endswith(".py") and name.isidentifier():
+        return FUNCTION
+    return URL if value.lower().startswith(("http://", "https://")) else value.lower() if value == URL else value
 
 
 def _kind(annotation: Any) -> type:
