@@ -165,8 +165,8 @@ class Crew:
             self.own.close()
 
     def _create(self) -> None:
-        # Rewards stay here, and may be functions that no other process could import.
-        settings = replace(self.settings, reward=["exact"], reward_weight=None, reward_per=None)
+        # Rewards and tools stay here, and may be functions that no other process could import.
+        settings = replace(self.settings, reward=["exact"], reward_weight=None, reward_per=None, tool=None)
         self.call(Rank.create, settings, self.model if launched()[1] == 1 else None)
 
     def _spawn(self) -> None:

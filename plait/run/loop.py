@@ -12,6 +12,7 @@ from plait.rl.packing import TOKEN_BUDGET
 from plait.run import advice, checkpoints, experience, files, records, updates
 from plait.run.ahead import Ahead
 from plait.run.data import Data
+from plait.run.evaluation import evaluate
 from plait.run.folder import EVALS, METRICS, SAMPLES, Folder, finite
 from plait.run.keeper import Keeper
 from plait.run.recipe import schedule
@@ -227,7 +228,7 @@ class Run:
             return False
         state = experience.trainer_state(self.settings, self.prompts, self.done)
         with self._ahead.turns.take(self.done, self.signals.check) if self._ahead else nullcontext():
-            self.evaluations[self.done] = self.sampler.evaluate(self.held_out, state)
+            self.evaluations[self.done] = evaluate(self.sampler, self.held_out, state)
         return True
 
     def _log_evaluations(self) -> None:
