@@ -13,6 +13,7 @@ from plait.errors import PlaitError
 from plait.fx import Jitted
 from plait.models import Model, Params
 from plait.rollout.decode import PAGE_SIZE
+from plait.rollout.ending import stop_strings
 from plait.rollout.protocol import Completion, Engine, Limits, Request, loaded
 from plait.rollout.runner import bytes_per_token, check_weights, compile_decode, default_cache_tokens, own_kv_heads
 from plait.rollout.vllm import environment
@@ -81,6 +82,8 @@ class Vllm(Engine):
                 f"A prompt of {len(request.prompt)} tokens and {sampling.max_new_tokens} new ones do not fit in a "
                 f"cache of {room} tokens. Raise cache_tokens, or lower max_new_tokens."
             )
+        if sampling.stop:  # without a tokenizer, this is the place to fail
+            stop_strings(self.model.folder, sampling.stop)
         params = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             ignore_eos=True,  # the stop tokens are plait's to name
@@ -88,7 +91,7 @@ class Vllm(Engine):
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
-            extra_args={"seed": request.seed, "temperature": sampling.temperature, **extra},
+            extra_args={"seed": request.seed, "sampling": sampling, "folder": self.model.folder, **extra},
             **self.sampling_options(request),
         )
         self.llm.add_request(name, {"prompt_token_ids": list(request.prompt), "cache_salt": salt}, params)
@@ -207,6 +210,7 @@ class Vllm(Engine):
             "enable_prefix_caching": True,
             "enable_chunked_prefill": True,
             "async_scheduling": False,
+            "scheduler_cls": "plait.rollout.vllm.scheduler.Scheduler",
             "distributed_executor_backend": "uni",
             "kv_transfer_config": KVTransferConfig(**configs[0]) if configs else None,
         }

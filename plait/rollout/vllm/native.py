@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from plait import models
+from plait import models, ops
 from plait.errors import PlaitError
 from plait.models.stacking import unstack
 from plait.rollout.protocol import Request
@@ -42,7 +42,8 @@ class NativeVllm(Vllm):
 
     def sampling_options(self, request: Request) -> dict[str, Any]:
         seed = int(np.random.SeedSequence(request.seed).generate_state(1, np.uint64)[0]) >> 1
-        return {"temperature": request.sampling.temperature, "seed": seed}
+        k, p = request.sampling.cut or ops.NO_CUT
+        return {"temperature": request.sampling.temperature, "top_k": int(k), "top_p": p, "seed": seed}
 
     def give_weights(self, params: models.Params[Tensor]) -> None:
         if self.llm.is_sleeping():

@@ -18,7 +18,7 @@ from plait.fx import Jitted
 from plait.models import Model, Params
 from plait.ops import Cache
 from plait.rollout.decode import Segment
-from plait.rollout.protocol import Sampling, loaded
+from plait.rollout.protocol import loaded
 from plait.rollout.runner import Runner
 from plait.rollout.vllm.model import PlaitForCausalLM
 from plait.sharding import Mesh
@@ -31,6 +31,7 @@ class _Sequence:
     computed: int
     pages: list[int]
     draws: list[tuple[float, float]]
+    cut: tuple[float, float] | None
 
 
 class Worker(WorkerBase):
@@ -119,10 +120,11 @@ class Worker(WorkerBase):
         for name in step.finished_req_ids | (step.preempted_req_ids or set()):
             self.sequences.pop(name, None)
         for new in step.scheduled_new_reqs:
-            asked = new.sampling_params
-            draws = Sampling(asked.max_tokens, asked.extra_args["temperature"]).draws(asked.extra_args["seed"])
+            sampling, seed = (new.sampling_params.extra_args[name] for name in ("sampling", "seed"))
             tokens, pages = list(new.prefill_token_ids), list(new.block_ids[0])
-            self.sequences[new.req_id] = _Sequence(tokens, new.prompt_len, new.num_computed_tokens, pages, draws)
+            self.sequences[new.req_id] = _Sequence(
+                tokens, new.prompt_len, new.num_computed_tokens, pages, sampling.draws(seed), sampling.cut
+            )
         known = step.scheduled_cached_reqs
         for name, computed, pages in zip(known.req_ids, known.num_computed_tokens, known.new_block_ids, strict=True):
             self.sequences[name].computed = computed
@@ -132,4 +134,4 @@ class Worker(WorkerBase):
     def _segment(sequence: _Sequence, count: int) -> Segment:
         end = sequence.computed + count
         draw = sequence.draws[end - sequence.prompt_length] if end == len(sequence.tokens) else None
-        return Segment(sequence.tokens[sequence.computed : end], sequence.computed, sequence.pages, draw)
+        return Segment(sequence.tokens[sequence.computed : end], sequence.computed, sequence.pages, draw, sequence.cut)

@@ -5,8 +5,17 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from plait import rollout, tree
+from tests import tiny
 
 PROMPTS = [list(range(start, start + length)) for start, length in [(20, 100), (30, 1), (40, 17), (50, 64), (60, 90)]]
+NARROW = rollout.Sampling(50, 0.8, top_k=100, top_p=0.9, stop=("e", "7", "ab"))
+
+
+def ends_at_its_first_stop(completion, sampling=NARROW):
+    ids, _, reason = completion
+    decode, words = tiny.tokenizer().decode, (*sampling.stop, "</s>")
+    hits = [any(word in decode(ids[:end]) for word in words) for end in range(1, len(ids) + 1)]
+    return hits == ([False] * (len(ids) - 1) + [True] if reason == "stop" else [False] * sampling.max_new_tokens)
 
 
 def drawn(engine, params, prompts=PROMPTS, n=4, sampling=rollout.Sampling(50, 0.8)):

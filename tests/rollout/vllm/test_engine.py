@@ -11,7 +11,8 @@ import torch
 
 from plait import PlaitError, rollout, tree
 from plait.run.engines import check_agreement
-from tests.rollout.vllm.sampling import PROMPTS, counter, drawn, trained
+from tests import tiny
+from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, ends_at_its_first_stop, trained
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,16 @@ def test_prefix_caching_chunked_prefill_and_preemption_change_no_bit(cramped, em
 @pytest.mark.parametrize("sampling", [rollout.Sampling(1), rollout.Sampling(9, 0), rollout.Sampling(60, 1.5, True)])
 def test_the_sampling_spec_is_plaits_alone(cramped, embedded, wide, sampling):
     assert drawn(cramped, wide[1], n=2, sampling=sampling) == drawn(embedded, wide[1], n=2, sampling=sampling)
+
+
+def test_cuts_and_stop_strings_give_the_embedded_samples(cramped, embedded, wide):
+    samples = drawn(cramped, wide[1], sampling=NARROW)
+    assert all(ends_at_its_first_stop(each) for group in samples for each in group)
+    assert {(reason, ids[-1] == tiny.EOS) for group in samples for ids, _, reason in group} >= {
+        ("stop", False),
+        ("length", False),
+    }
+    assert samples == drawn(embedded, wide[1], sampling=NARROW)
 
 
 def test_a_change_to_any_tensor_gives_a_fresh_engines_values(cramped, embedded, wide):

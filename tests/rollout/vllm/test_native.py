@@ -7,15 +7,15 @@ from contextlib import closing
 import torch
 
 from plait import models, rl, rollout
-from tests import grpo, tiny
-from tests.rollout.vllm.sampling import PROMPTS, drawn, trained
+from tests import grpo, tiny, warpers
+from tests.rollout.vllm.sampling import NARROW, PROMPTS, drawn, ends_at_its_first_stop, trained
 from tests.rollout.vllm.test_servers import Serving, remote
 from tests.run import task
 
 ROUNDING = 0.3 if torch.cuda.is_available() else 1e-4
 
 
-def test_the_stock_model_follows_the_weights_the_temperature_and_the_seed(wide):
+def test_the_stock_model_follows_the_weights_the_sampling_spec_and_the_seed(wide):
     options = "--numerics", "native", "--cache-tokens", 256
     hf, (model, params) = tiny.build("wide").requires_grad_(False), wide
     with closing(Serving(model, *options)) as server, remote(model, server, numerics="native") as engine:
@@ -25,6 +25,12 @@ def test_the_stock_model_follows_the_weights_the_temperature_and_the_seed(wide):
                 assert not group.exact and len({tuple(each.ids) for each in group.completions}) == 3
                 for each in group.completions:
                     assert (torch.tensor(each.logprobs) - grpo.logprobs(hf, group, each)).abs().max() < ROUNDING
+        hf.load_state_dict(grpo.by_name(model, params))
+        for group in engine.sample(params, PROMPTS[1:3], n=3, sampling=NARROW):
+            for each in group.completions:
+                assert ends_at_its_first_stop((each.ids, None, each.finish_reason))
+                gaps = (torch.tensor(each.logprobs) - warpers.logprobs(hf, group, each)).abs()
+                assert gaps.quantile(0.8, interpolation="lower") < ROUNDING  # which may move a word across the floor
         assert server.count("num_preemptions_total") > 0
         assert drawn(engine, params, PROMPTS[2:3], n=1)[0][0][0] == drawn(engine, params, PROMPTS[2:3], n=1)[0][0][0]
 

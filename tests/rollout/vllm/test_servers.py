@@ -19,7 +19,7 @@ from plait import Mesh, PlaitError, models, rollout, run, tree
 from plait.rollout.remote import relay, weights
 from plait.rollout.remote.client import Server
 from tests import ranks
-from tests.rollout.vllm.sampling import PROMPTS, counter, drawn, finish, trained
+from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, finish, trained
 from tests.run import task
 
 TOKEN = "a secret"
@@ -107,6 +107,11 @@ def test_nothing_is_sampled_from_weights_that_are_not_whole(whole, wide, embedde
             server.post("/generate", checksum=checksum, prompt=[5], sampling={}, seeds=[[0]])
     with remote(wide[0], whole) as engine:
         assert drawn(engine, wide[1], n=1) == drawn(embedded, wide[1], n=1)
+
+
+def test_a_server_cuts_and_stops_as_the_embedded_sampler_does(whole, wide, embedded):
+    with remote(wide[0], whole) as engine:
+        assert drawn(engine, wide[1], sampling=NARROW) == drawn(embedded, wide[1], sampling=NARROW)
 
 
 def test_a_second_trainer_gets_the_first_an_error_and_no_wrong_sample(whole, wide):
