@@ -20,6 +20,7 @@ from plait.run.sampling import SampleSettings, draw, read_prompts
 from plait.run.settings import EngineSettings, EvalSettings, ServeSettings, Settings
 from plait.run.signals import Signals
 from plait.run.text import summary
+from plait.run.tools import Tools
 
 if TYPE_CHECKING:
     from plait.run.crew import Crew
@@ -84,9 +85,9 @@ def evaluate(settings: EvalSettings, console: Console | None = None) -> dict[str
 def sample(settings: SampleSettings, console: Console | None = None) -> list[dict[str, Any]]:
     """For each prompt, its `row`, `prompt`, `prompt_ids` and `completions`. Progress goes to standard error."""
     display = Display(console or Console(stderr=True))
-    with display, ranks(settings, display) as (_, crew):
-        data = read_prompts(settings)
-        sampler = _sampler(settings, None, display, crew)
+    with display, ranks(settings, display) as (_, crew), closing(Tools(settings, display.say)) as tools:
+        tools.check(data := read_prompts(settings))
+        sampler = _sampler(settings, None, display, crew, tools)
         from plait.run.trainer import Trainer
 
         prompts = sampler.encode(data)
@@ -137,9 +138,13 @@ def ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, C
 
 
 def _sampler(
-    settings: EvalSettings, rewards: Rewards | None, display: Display, crew: Callable[[], "Crew"]
+    settings: EvalSettings,
+    rewards: Rewards | None,
+    display: Display,
+    crew: Callable[[], "Crew"],
+    tools: Tools | None = None,
 ) -> "Sampler":
     announce(settings, display)
     from plait.run.sampler import Sampler
 
-    return Sampler(settings, rewards, display, crew())
+    return Sampler(settings, rewards, display, crew(), tools)

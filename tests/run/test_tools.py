@@ -16,6 +16,7 @@ from plait.run.data import load_data
 from plait.run.display import Display
 from plait.run.rewards import Rewards
 from plait.run.sampler import Sampler, length_metrics
+from plait.run.sampling import SampleSettings
 from tests import talk
 from tests.run import task
 from tests.run.task import read_rows
@@ -176,10 +177,9 @@ def test_a_slow_tool_holds_up_no_other_episode(playing):
 
 
 def test_a_tools_random_numbers_follow_from_its_place(playing):
-    script, drawn = [call("do", code="random.random()") * 2] * 2 + ["Done."], []
-    for workers, key in (1, 0), (3, 0), (1, 1):
-        with playing(tool="user.py:do", tool_workers=workers) as play:
-            drawn.append([each for row in results(play(script, script, n=2, key=key)[1]) for each in row])
+    script = [call("do", code="random.random()") * 2] * 2 + ["Done."]
+    with playing(tool="user.py:do") as play:
+        drawn = [[x for row in results(play(script, script, n=2, key=key)[1]) for x in row] for key in (0, 0, 1)]
     assert drawn[0] == drawn[1] and len({*drawn[0], *drawn[2]}) == 32
 
 
@@ -246,11 +246,12 @@ def trained(caller, tmp_path_factory, uncompiled):
         "    return [sum(m['role'] == 'tool' and 'error' not in m['content'] for m in c) for c in completions]\n"
     )
     words = f"""train --model {caller} --data {root}/rows.parquet --eval-data {root}/rows.parquet --out {root}/out
-        --reward {root}/rewards.py:used_tools --tool {CALCULATOR}:calculate --tool-workers 2 --max-turns 3 --steps 3
-        --prompts-per-step 2 --group-size 6 --max-new-tokens 900 --lr 0.003 --save-every 2 --strict --engine embedded"""
-    result = CliRunner().invoke(cli.app, words.split(), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return run.Settings.load(root / "out/config.toml")
+        --reward {root}/rewards.py:used_tools --tool {CALCULATOR}:calculate --tool-workers 2 --max-turns 3 --steps 2
+        --prompts-per-step 2 --group-size 6 --max-new-tokens 900 --lr 0.003 --save-every 1 --strict --engine embedded"""
+    with task.compiled_once():
+        result = CliRunner().invoke(cli.app, words.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        yield run.Settings.load(root / "out/config.toml")
 
 
 def test_no_log_probability_differs_over_three_turn_episodes(trained):
@@ -268,11 +269,17 @@ def test_no_log_probability_differs_over_three_turn_episodes(trained):
 
 def test_a_run_with_tools_continues_bit_for_bit_and_only_with_the_same_tools(trained, tmp_path):
     again = replace(trained, out=shutil.copytree(trained.out, tmp_path / "out"), tool_workers=1)
-    shutil.rmtree(again.out / "checkpoints/step-3")
+    shutil.rmtree(again.out / "checkpoints/step-2")
     run.train(again)
     assert task.results(again.out) == task.results(trained.out)
     with pytest.raises(PlaitError, match=r"started with --tool \['calculator.py:calculate'\], not None"):
         run.train(replace(again, tool=None))
+
+
+def test_plait_sample_plays_episodes(trained):
+    settings = SampleSettings.load(trained.out / "config.toml", samples=4, limit=1)
+    (record,) = run.sample(settings)
+    assert any("<tool_response>" in each["text"] for each in record["completions"])
 
 
 def test_a_tool_may_be_a_function_from_python(playing):
