@@ -1,77 +1,85 @@
 """Hugging Face checkpoints, in and out."""
 
 import json
-import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from plait import tree
 from plait.errors import PlaitError
+from plait.models import files, peft_format
 from plait.models.config import Config, read_config
 from plait.models.decoder import Model
-from plait.models.params import Params, Spec, check_mesh, specs
+from plait.models.files import INDEX
+from plait.models.params import Adapter, Params, Spec, check_mesh, specs
 from plait.models.stacking import pieces, unstack
 from plait.models.text import Tokenizer
 from plait.sharding import Mesh, gather, is_sharded, layout, mesh_of
 from plait.target import default_device
 
-COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "additional_chat_templates/*.jinja")
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 FILE_BYTES = 2 * 10**9
 
 
 def load(
     name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None, mesh: Mesh = Mesh()
 ) -> tuple[Model, Params[Tensor]]:
-    """The model and its float32 parameters, from a folder or a Hugging Face id. See `describe` for `dtype`."""
+    """The model and its float32 parameters, from a folder or a Hugging Face id. See `describe` for `dtype`.
+
+    An adapter in PEFT's format stands for its base model with the adapter merged in.
+    """
     model = describe(name, device=device, dtype=dtype)
     return model, load_params(name, model.config, device=device, mesh=mesh)
 
 
 def describe(name: str | Path, *, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> Model:
     """The model without its weights. By default it computes in float32 on a CPU and in bfloat16 on a GPU."""
-    folder = fetch(name, COMPANIONS)
+    folder = peft_format.fetch_base(name, files.COMPANIONS)
     on_cpu = torch.device(device or default_device()).type == "cpu"
     dtype = dtype or (torch.float32 if on_cpu else torch.bfloat16)
     return Model(read_config(folder), dtype, _stop_tokens(folder), folder)
 
 
 def load_params(
-    name: str | Path, config: Config, *, device: torch.device | str | None = None, mesh: Mesh = Mesh()
+    name: str | Path,
+    config: Config,
+    *,
+    device: torch.device | str | None = None,
+    mesh: Mesh = Mesh(),
+    dtype: Callable[[Spec, torch.dtype], torch.dtype] = lambda spec, stored: torch.float32,
 ) -> Params[Tensor]:
     """Account for every tensor, and read this rank's part of each. All ranks of `mesh` call it."""
     check_mesh(config, mesh)
     mesh.connect()
-    folder = fetch(name, ("*.json", "model*.safetensors"))
+    own = files.fetch(name, patterns := ("*.json", "model*.safetensors", peft_format.WEIGHTS))
+    folder, adapters = peft_format.fetch_base(own, patterns), peft_format.read(own, config)
     wanted, structure = tree.flatten(specs(config))
-    found = _index(folder)
+    found = files.index(files.weight_files(folder))
     head = found.pop("lm_head.weight", None) if config.tied else None
     apart = {spec: pieces(spec) for spec in wanted if spec.name not in found}
     names = {name for spec in wanted for name in [piece.name for piece, *_ in apart.get(spec, ())] or [spec.name]}
-    for problem, keys in (("lacks", names - found.keys()), ("has the unknown tensor", found.keys() - names)):
-        if keys:
-            raise PlaitError(
-                f"{folder} {problem} {min(keys)}" + (f" and {len(keys) - 1} more." if len(keys) > 1 else ".")
-            )
+    files.account(folder, names, set(found))
 
-    def read(spec: Spec, files: dict[str, Path]) -> Any:
+    def read(spec: Spec, paths: dict[str, Path]) -> Any:
         each = layout(mesh, spec.shape, spec.axes)
         box = each.box()
-        shape = [span.stop - span.start for span in box]
-        local = torch.empty(shape, dtype=torch.float32, device=device or default_device())
+        empty = partial(torch.empty, [span.stop - span.start for span in box], device=device or default_device())
         if spec not in apart:
-            _read(files[spec.name], spec, box, local)
-        for piece, expert, rows in apart.get(spec, ()):
+            stored = files.read(paths[spec.name], spec, box)
+            local = empty(dtype=dtype(spec, stored.dtype))
+            if adapter := adapters.get(spec):
+                stored = stored + (adapter.b @ (adapter.a * adapter.scale))[box]
+            return each.hold(local.copy_(stored))
+        local = empty(dtype=dtype(spec, torch.float32))
+        for piece, expert, rows in apart[spec]:
             if box[0].start <= expert < box[0].stop:
-                _read(files[piece.name], piece, (slice(None),), local[expert - box[0].start, rows])
+                local[expert - box[0].start, rows] = files.read(paths[piece.name], piece)
         return each.hold(local)
 
     leaves = [read(spec, found) for spec in wanted]
@@ -84,7 +92,7 @@ def load_params(
 def check_params(config: Config, params: Params[Tensor]) -> None:
     """Refuse parameters that are not this model's."""
     for spec, leaf in paired(config, params):
-        _check_shape(spec, leaf.shape)
+        files.check_shape(spec, leaf.shape)
 
 
 def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
@@ -94,10 +102,11 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
     """
     from huggingface_hub import split_state_dict_into_shards_factory
 
-    folder, everyone = Path(folder), mesh_of(params).everyone
+    folder = Path(folder)
+    write = partial(files.write, mesh_of(params).everyone, folder)
     check_params(model.config, params)
     tensors = {spec.name: (spec, leaf) for spec, leaf in paired(model.config, params)}
-    stacked, files = _is_stacked(model), {}
+    stacked, places = _is_stacked(model), {}
     split = split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda pair: pair[1].nbytes,
@@ -105,20 +114,10 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
         max_shard_size=FILE_BYTES,
     )
 
-    def write(work: Callable[..., object], *args: Any) -> None:
-        def on_first() -> None:
-            try:
-                if everyone.index == 0:
-                    work(*args)
-            except (OSError, SafetensorError) as error:
-                raise PlaitError(f"Cannot write {folder}: {error}") from None
-
-        everyone.together(on_first)
-
     def save_whole(file: str, whole: dict[Spec, Tensor]) -> None:
         named = dict(each for spec, x in whole.items() for each in ([(spec.name, x)] if stacked else unstack(spec, x)))
         save_file(named, folder / file, {"format": "pt"})
-        files.update(dict.fromkeys(named, file))
+        places.update(dict.fromkeys(named, file))
 
     write(_copy_companions, model, params.embedding.dtype, folder)
     for file, names in split.filename_to_tensors.items():
@@ -127,35 +126,21 @@ def save(model: Model, params: Params[Tensor], folder: str | Path) -> None:
         }
         write(save_whole, file, whole)
     if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": files}
+        index = {"metadata": split.metadata, "weight_map": places}
         write((folder / INDEX).write_text, json.dumps(index, indent=2) + "\n")
 
 
 def _copy_companions(model: Model, dtype: torch.dtype, folder: Path) -> None:
-    if model.folder is None:
-        raise PlaitError("Only a model that was loaded from a checkpoint can be saved as one.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise PlaitError(f"{folder} is not an empty folder. Save the model somewhere new.")
-    for source in [path for pattern in COMPANIONS for path in model.folder.glob(pattern)]:
-        if not source.name.endswith(".index.json"):
-            destination = folder / source.relative_to(model.folder)
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, destination)
-    config = _json(folder / "config.json")
+    files.copy_companions(model.folder, folder)
+    config = files.read_json(folder / "config.json")
     config |= dict.fromkeys({"dtype"} | (config.keys() & {"torch_dtype"}), str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise PlaitError(f"{folder} has no {WEIGHTS} or {INDEX}. plait reads safetensors only.")
-    return [folder / name for name in sorted(set(_json(folder / INDEX).get("weight_map", {}).values()))]
-
-
 def paired(config: Config, params: Params[Tensor]) -> Iterator[tuple[Spec, Tensor]]:
     """Each parameter with its spec."""
+    if any(isinstance(node, Adapter) for node in tree.flatten(params, lambda node: isinstance(node, Adapter))[0]):
+        raise PlaitError("Plain parameters are needed here. plait.lora.merge makes them from a base and its adapters.")
     (wanted, structure), (leaves, given) = (
         tree.flatten(specs(config)),
         tree.flatten(replace(params, config=config), is_leaf=is_sharded),
@@ -165,67 +150,19 @@ def paired(config: Config, params: Params[Tensor]) -> Iterator[tuple[Spec, Tenso
     return zip(wanted, leaves, strict=True)
 
 
-def _check_shape(spec: Spec, shape: Sequence[int]) -> None:
-    if tuple(shape) != spec.shape:
-        raise PlaitError(f"{spec.name} has shape {list(shape)}, but the config needs {list(spec.shape)}.")
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise PlaitError(f"Cannot read {path}: {error}") from None
-
-
-def _read(path: Path, spec: Spec, box: tuple[slice, ...], into: Tensor) -> None:
-    with _open(path) as file:
-        _check_shape(spec, (stored := file.get_slice(spec.name)).get_shape())
-        if into.numel():
-            into.copy_(stored[box])
-
-
 def _is_stacked(model: Model) -> bool:
     """Whether the model's own checkpoint is at hand, and holds its experts stacked."""
     with suppress(PlaitError):
-        return any(name.endswith(".experts.down_proj") for name in (_index(model.folder) if model.folder else ()))
+        names = files.index(files.weight_files(model.folder)) if model.folder else {}
+        return any(name.endswith(".experts.down_proj") for name in names)
     return False
-
-
-def _index(folder: Path) -> dict[str, Path]:
-    """The file that holds each tensor. Old checkpoints also store RoPE's frequencies, which the config implies."""
-    found: dict[str, Path] = {}
-    for path in weight_files(folder):
-        with _open(path) as file:
-            found |= dict.fromkeys(file.keys(), path)
-    return {name: path for name, path in found.items() if not name.endswith("rotary_emb.inv_freq")}
-
-
-def fetch(name: str | Path, patterns: tuple[str, ...]) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(str(name), allow_patterns=list(patterns)))
-    except Exception as error:  # the hub's client raises its own types, its HTTP library's, and OSError
-        cause = str(error).strip().partition("\n")[0]
-        raise PlaitError(
-            f"The model {str(name)!r} is no folder, and the Hugging Face Hub has not sent it: {cause}"
-        ) from None
 
 
 def _stop_tokens(folder: Path) -> frozenset[int]:
     """Every end-of-sequence token that the checkpoint declares, in any of its three places."""
-    declared = [_json(folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    declared = [
+        files.read_json(folder / name).get("eos_token_id") for name in ("config.json", "generation_config.json")
+    ]
     if (folder / "tokenizer_config.json").is_file():
         declared.append(Tokenizer(folder).eos_id)
     return frozenset(i for ids in declared for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
-
-
-def _json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise PlaitError(f"Cannot read {path}: {error}") from None

@@ -9,10 +9,10 @@ from plait.models.params import Adapter, Linear
 
 
 def project(x: Tensor, projection: Linear[Tensor], leaves: int = 1) -> Tensor:
-    weight = adapt(projection.weight, projection.adapter) if projection.adapter else projection.weight
+    weight = projection.weight + product(projection.adapter) if projection.adapter else projection.weight
     return ops.linear(x, weight, projection.bias, leaves)
 
 
-def adapt(weight: Tensor, adapter: Adapter[Tensor], linear: Callable[..., Tensor] = ops.linear) -> Tensor:
-    """`W + s B A`. With an exact `linear`, a part of it has the same bits wherever it is computed."""
-    return weight + linear(adapter.b, adapter.a.T * adapter.scale, None, 1)
+def product(adapter: Adapter[Tensor], linear: Callable[..., Tensor] = ops.linear) -> Tensor:
+    """`s B A`. With an exact `linear`, a part of it has the same bits wherever it is computed."""
+    return linear(adapter.b, adapter.a.T * adapter.scale, None, 1)

@@ -68,8 +68,12 @@ class _Saver(_Parts, dcp.DefaultSavePlanner):
 
 
 class _Loader(_Parts, dcp.DefaultLoadPlanner):
+    def __init__(self, state: rl.State, prefix: str) -> None:
+        _Parts.__init__(self, state)
+        self.prefix = prefix
+
     def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        self.stored = metadata.state_dict_metadata
+        self.stored = {name: x for name, x in metadata.state_dict_metadata.items() if name.startswith(self.prefix)}
 
     def create_local_plan(self) -> dcp.LoadPlan:
         if {name: each.size for name, each in self.stored.items()} != self.shapes:
@@ -123,8 +127,11 @@ class Saving:
         return _reported(PlaitError, f"Cannot save the checkpoint of step {self.step}")
 
 
-def restore(state: rl.State, folder: Path, everyone: Group) -> None:
-    """Check the files, and overwrite `state` in place, a tensor at a time. All ranks call it."""
+def restore(state: rl.State, folder: Path, everyone: Group, optimizer: bool = True) -> None:
+    """Check the files, and overwrite `state` in place, a tensor at a time. All ranks call it.
+
+    Without `optimizer`, the state has none, and only the parameters are read.
+    """
 
     def check() -> None:
         with _reported(Damaged, f"{folder} is damaged"):
@@ -140,7 +147,8 @@ def restore(state: rl.State, folder: Path, everyone: Group) -> None:
     def load() -> None:
         with _reported(Damaged, f"{folder} is damaged"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-            dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=_Loader(state), no_dist=True)
+            planner = _Loader(state, "" if optimizer else "params.")
+            dcp.load({}, storage_reader=dcp.FileSystemReader(folder), planner=planner, no_dist=True)
 
     everyone.together(check)
     everyone.together(load)

@@ -12,7 +12,8 @@ from plait.run.settings import Setting, Settings, declare
 SHARED = (
     *("model", "numerics", "strict", "tp", "cp", "dp", "ep", "overlap", "rollout_tp", "rollout_cp", "rollout_ep"),
     *("prompts_per_step", "group_size", "prompt_tokens", "max_new_tokens"),
-    *("loss", "beta", "token_budget", "cache_tokens", "activation_gib"),
+    *("loss", "beta", "entropy_bonus", "token_budget", "cache_tokens", "activation_gib"),
+    *("lora_rank", "lora_alpha", "lora_target"),
 )
 
 

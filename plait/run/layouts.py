@@ -7,6 +7,8 @@ import torch
 from plait import models, tree
 from plait.errors import PlaitError
 from plait.launch import launched
+from plait.models.adapters import adapter_specs
+from plait.models.peft_format import is_adapter
 from plait.run.settings import EvalSettings, Settings
 from plait.sharding import Mesh
 from plait.target import Target, default_device
@@ -31,6 +33,10 @@ def meshes(settings: EvalSettings) -> tuple[Mesh, Mesh]:
 def check(settings: EvalSettings, model: models.Model) -> None:
     """Refuse a layout that cannot work, and name those that could. It reads no weights."""
     mesh, sampler = meshes(settings)
+    if isinstance(settings, Settings) and settings.out and is_adapter(settings.model):
+        raise PlaitError(
+            f"{settings.model} is an adapter, and a run needs a whole model. Make one with `plait export --merge`."
+        )
     for each in mesh, sampler:
         models.check_mesh(model.config, each)
     gpus = torch.cuda.device_count()
@@ -40,13 +46,24 @@ def check(settings: EvalSettings, model: models.Model) -> None:
         )
         raise PlaitError(f"{mesh} takes {mesh.size} GPUs, and this machine has {gpus}. These would fit: {fitting}.")
 
-    count = sum(torch.Size(spec.shape).numel() for spec in tree.flatten(models.specs(model.config))[0])
-    # A master; in training also its gradient, AdamW's two moments, and with a KL penalty the base model.
-    each_parameter = 16 + model.dtype.itemsize * (settings.beta > 0) if isinstance(settings, Settings) else 4
-    needed, memory = count * each_parameter, Target.of(default_device()).memory(mesh.size)
+    needed, memory = _state_bytes(settings, model), Target.of(default_device()).memory(mesh.size)
     if needed > memory * mesh.size:
         remedy = f"{-(-needed // memory)} GPUs or more would hold it, with --dp." if gpus else "It needs more machines."
         raise PlaitError(
             f"The model's state takes {needed / mesh.size / 2**30:.1f} GiB on each rank, which has "
             f"{memory / 2**30:.1f} GiB. {remedy}"
         )
+
+
+def _state_bytes(settings: EvalSettings, model: models.Model) -> int:
+    """What is trained has a float32 master, a gradient and AdamW's two moments."""
+
+    def count(specs: object) -> int:
+        return sum(torch.Size(spec.shape).numel() for spec in tree.flatten(specs)[0])
+
+    weights, size = count(models.specs(model.config)), model.dtype.itemsize
+    if not isinstance(settings, Settings):
+        return 4 * weights
+    if settings.lora:  # the base model, and its merged copy for a rollout
+        return 2 * size * weights + 16 * count(adapter_specs(model.config, settings.lora))
+    return (16 + size * (settings.beta > 0)) * weights

@@ -96,7 +96,7 @@ def profile(settings: ProfileSettings, console: Console | None = None) -> Profil
             kernels = _export(profiler, settings.trace)
 
         forward = forward_flops(settings, model)
-        flops = {"rollout": forward, "update": forward * (3 + bool(settings.beta))}
+        flops = {"rollout": forward, "update": forward * (3 - bool(settings.lora) + bool(settings.beta))}
         return Profile(
             title=f"{settings.prompts_per_step} × {settings.group_size} completions of {new} tokens, after prompts of "
             f"{settings.prompt_tokens}, for {Target.of(device)} on {crew.trainer.mesh}, with {step.engine.name}",

@@ -9,8 +9,9 @@ import torch
 
 from plait import models, rl, rollout, sharding, tree
 from plait.fx import Lowered, flops, jit
-from plait.models.checkpoint import fetch
+from plait.models.adapters import adapter_specs
 from plait.models.config import read_config
+from plait.models.peft_format import fetch_base
 from plait.ops import Cache
 from plait.rl.packing import TOKEN_BUDGET
 from plait.rollout.decode import PAGE_SIZE, Segment, make_tick
@@ -28,7 +29,7 @@ from plait.torch_private import without_data
 def lower_both(settings: GraphSettings) -> Iterator[tuple[Lowered, str]]:
     """Each with a sentence on the sizes for which its costs are given."""
     target = Target.parse(settings.target) if settings.target else Target.of(default_device())
-    config = read_config(fetch(settings.model, ("config.json",)))
+    config = read_config(fetch_base(settings.model, ("*config.json",)))
     model = models.Model(config, torch.float32 if target.backend == "cpu" else torch.bfloat16)
     trainer, sampler = layouts.meshes(settings)
     for mesh in trainer, sampler:
@@ -37,8 +38,9 @@ def lower_both(settings: GraphSettings) -> Iterator[tuple[Lowered, str]]:
     yield _decode(settings, model, sampler, target)
 
 
-def _params(model: models.Model, dtype: torch.dtype) -> Any:
-    leaves, structure = tree.flatten(models.specs(model.config))
+def _params(model: models.Model, dtype: torch.dtype, lora: models.Lora | None = None) -> Any:
+    """The weights, or else their adapters."""
+    leaves, structure = tree.flatten(adapter_specs(model.config, lora) if lora else models.specs(model.config))
     return tree.unflatten([torch.empty(spec.shape, dtype=dtype) for spec in leaves], structure)
 
 
@@ -74,8 +76,8 @@ def _update(settings: StepSettings, model: models.Model, mesh: Mesh, target: Tar
     batch = _pack(settings, budget, mesh)
     optimizer, update = recipe(settings, model)
     with without_data():
-        state = rl.State.create(_params(model, torch.float32), optimizer)
-        reference = _params(model, model.dtype) if settings.beta else None
+        state = rl.State.create(_params(model, torch.float32, settings.lora), optimizer)
+        reference = _params(model, model.dtype) if settings.beta or settings.lora else None
     lowered = update.lower(state, batch, reference, mesh=mesh, target=str(target))
     halves = batch.like if isinstance(batch.like, tuple) else (batch.like,)
     tokens = sum(len(half.tokens) for half in halves)

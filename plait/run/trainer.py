@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import models, rl, rollout
+from plait import lora, models, rl, rollout
 from plait.errors import PlaitError
-from plait.run import checkpoints, engines, layouts
+from plait.run import checkpoints, engines, heap, layouts
 from plait.run.recipe import recipe
 from plait.run.settings import OVERLAP, EvalSettings, Settings
 from plait.sharding import world
@@ -31,6 +31,7 @@ class Trainer:
         self.applied: int | None = None
         self._saving: checkpoints.Saving | None = None
         self.state: Any = None
+        self.reference: Any = None  # the base model, for a KL penalty or under adapters
         self.update: Any = None
 
     def load(self) -> None:
@@ -46,16 +47,33 @@ class Trainer:
         """Stand before the first step."""
         settings, model = self.settings, self.model
         assert isinstance(settings, Settings)
-        self.load()
         optimizer, update = recipe(settings, model)
-        self.reference = model.cast(self.state.params) if settings.beta else None
-        self.state, self.applied = rl.State.create(self.state.params, optimizer), 0
+        if shape := settings.lora:
+            self.applied = self.state = self.reference = None
+
+            def read() -> None:
+                self.reference = lora.load_base(settings.model, model, shape, mesh=self.mesh)
+
+            self.mesh.everyone.together(read)
+            params = lora.init(model, shape, settings.seed, mesh=self.mesh)
+        else:
+            self.load()
+            params = self.state.params
+            self.reference = model.cast(params) if settings.beta else None
+        self.state, self.applied = rl.State.create(params, optimizer), 0
         self.update = self.update or update
 
     @property
     def params(self) -> models.Params[Tensor]:
-        """The weights to sample from."""
-        return self.state.params
+        """The weights to sample from. Adapters are merged anew each time, by all ranks together."""
+        if not self._adapted:
+            return self.state.params
+        heap.trim()
+        return lora.merge(self.model, self.reference, self.state.params)
+
+    @property
+    def _adapted(self) -> bool:
+        return isinstance(self.state.params, lora.Adapters)
 
     def check_engine(self, prompt: Sequence[int]) -> None:
         engines.check_agreement(self.engine, self.model, self.params, prompt, self.settings.max_new_tokens)
@@ -70,6 +88,8 @@ class Trainer:
 
     def end_rollout(self) -> None:
         self.engine.release()
+        if self.state and self._adapted:  # the merged weights' memory
+            heap.trim()
 
     def step(
         self, groups: list[rollout.Group], advantages: list[list[float]], token_budget: int | None, keep_all: bool
@@ -120,7 +140,10 @@ class Trainer:
         self.applied = step
 
     def export(self, folder: Path) -> None:
-        models.save(self.model, self.state.params, folder)
+        if self._adapted:
+            lora.save(self.model, self.state.params, folder, self.settings.model)
+        else:
+            models.save(self.model, self.state.params, folder)
 
     def close(self) -> None:
         self.drop_saving()
