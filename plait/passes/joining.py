@@ -1,5 +1,6 @@
 """Joins the projections of one input, such as q, k and v, into one product: fewer launches, and a fuller GPU."""
 
+import operator
 from typing import Any
 
 import torch
@@ -42,11 +43,10 @@ def _rule(node: Any, with_gradients: bool) -> str | None:
         return None
     _, weights, biases, _ = map(list, zip(*group.values(), strict=True))
     bias = None if args[2] is None else emit(node, aten.cat.default, biases)
-    whole, start = emit(node, linears, x, weights, bias), 0
-    for old in group:
-        stop = start + value(old).shape[1]
-        old.replace_all_uses_with(emit(node, aten.slice.Tensor, whole, 1, start, stop))
-        start = stop
+    widths = [value(old).shape[1] for old in group]
+    parts = emit(node, aten.split_with_sizes.default, emit(node, linears, x, weights, bias), widths, 1)
+    for i, old in enumerate(group):
+        old.replace_all_uses_with(emit(node, operator.getitem, parts, i))
     for reader in late:
         node.prepend(reader)
     return f"{len(group)} linears of one input -> linears"

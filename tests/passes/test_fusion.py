@@ -140,6 +140,26 @@ def test_every_op_gets_its_targets_kernel(checkpoint, target, expected):
     assert f"= {expected[0]}(" in lowered.diff("select_kernels")
 
 
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_a_gpu_joins_the_projections_of_one_input(checkpoint, name):
+    (gradient, *args), pipeline = scoring(checkpoint, name), passes.default()[:-1]
+    assert "linears" not in calls(lower(gradient, *args, pipeline=pipeline, target="cpu").program)
+    program = lower(gradient, *args, pipeline=pipeline, target="cuda:sm_90").program
+    assert [calls(program).count(op) for op in ("linears", "linear")] == [2, 2]
+    joined = program.interpret()(*tree.tensors(args))
+    assert_close(joined, tree.tensors(gradient(*args)), rtol=1e-4, atol=1e-4)
+
+
+def test_a_projection_whose_weight_comes_from_its_neighbour_is_not_joined():
+    def f(x, w):
+        return ops.linear(x, ops.linear(x, w) * 2)
+
+    program = lower(
+        f, torch.randn(4, 4), torch.randn(4, 4), pipeline=[passes.join_linears], target="cuda:sm_90"
+    ).program
+    assert calls(program).count("linear") == 2
+
+
 def test_native_numerics_give_a_gpus_matmuls_to_the_vendor(checkpoint):
     f, *args = scoring(checkpoint, "qwen3")
     native = passes.default(exact=False)

@@ -57,7 +57,7 @@ def test_a_config_alone_shows_the_fusion_collectives_and_kernels_of_other_hardwa
     assert len(re.findall(r"^    \w+: bfloat16\[n_tokens, 4096\] = all_reduce\(.*over=tp", decode, re.M)) == 2
     # In a layer: two products for each of seven weights, and the transpose of each collective.
     layer = re.findall(r"^        .* = ([\w.]+)\(", backward, re.M)
-    assert [layer.count(op) for op in ("plait_kernels.gpu_linear", "all_gather", "reduce_scatter")] == [14, 2, 2]
+    assert [layer.count(op) for op in ("aten.mm", "all_gather", "reduce_scatter")] == [14, 2, 2]
     assert not re.search(r"getitem_\d{3}", backward + (out / "update/final.txt").read_text())  # it would count layers
     assert not any(str(Path(run.__file__).parent.parent) in path.read_text() for path in out.rglob("*.*"))
 
