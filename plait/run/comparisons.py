@@ -49,7 +49,9 @@ def compare(settings: VerifySettings, display: Display, crew: Crew) -> Verdict:
     params = models.load_params(settings.model, model.config)
     rng, room = random.Random(0), max(model.config.context - settings.tokens, 1)
     prompts = [[rng.randrange(model.config.vocabulary) for _ in range(min(length, room))] for length in PROMPTS]
-    sampling = rollout.Sampling(settings.tokens, TEMPERATURE, ignore_eos=True)
+    sampling = rollout.Sampling(
+        settings.tokens, TEMPERATURE, ignore_eos=True, top_k=settings.top_k, top_p=settings.top_p
+    )
 
     def sample(engine: rollout.Engine) -> list[rollout.Group]:
         return engine.sample(params, prompts, n=len(ADVANTAGES[0]), sampling=sampling)

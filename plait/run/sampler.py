@@ -15,8 +15,6 @@ from plait.run.settings import EvalSettings
 from plait.run.tools import Tools
 from plait.run.trainer import Trainer
 
-EVAL_ROWS = 64  # per call of a reward: as many as in a default step, so that one timeout suits both
-
 
 class CrewEngine(rollout.Engine):
     """The ranks' engine, on the weights that they hold."""
@@ -92,28 +90,6 @@ class Sampler:
                 groups = self.draw(prompts, rows, on_completion=self.display.advance, on_group=score, **options)
             with self.display.phase("reward"):
                 return groups, [text for slot in sorted(texts) for text in texts[slot]], scoring.finish()
-
-    def evaluate(self, prompts: Prompts, state: SimpleNamespace) -> dict[str, Any]:
-        """The mean reward of one greedy completion for each row."""
-        greedy, rows = rollout.Sampling(self.settings.max_new_tokens, temperature=0), range(len(prompts.ids))
-        groups: list[rollout.Group] = []
-        scores = []
-        with self.display.phase("evaluating", len(rows)):
-            for some in filter(None, (rows[:EVAL_ROWS], rows[EVAL_ROWS:])):  # a broken reward should fail early
-                groups += self.draw(prompts, some, n=1, sampling=greedy, on_completion=self.display.advance)
-                for part in (rows[start : start + EVAL_ROWS] for start in some[::EVAL_ROWS]):
-                    scores.append(self.score(prompts, part, [groups[row].completions[0] for row in part], state))
-        totals = [total for each in scores for total in each.totals]
-        return {
-            "reward": mean(totals),
-            "count": len(totals),
-            "unscored": totals.count(None),
-            **{
-                f"rewards/{name}/mean": mean(value for each in scores for value in each.by_reward[name])
-                for name in self.rewards.rewards
-            },
-            **length_metrics(groups),
-        }
 
 
 def length_metrics(groups: Sequence[rollout.Group]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class VerifySettings(StepSettings):
 
     TAKEN = (
         *("model", "engine", "numerics", "tp", "cp", "dp", "ep", "overlap"),
-        *("rollout_tp", "rollout_ep", "rollout_cp", "kernels", "tokens"),
+        *("rollout_tp", "rollout_ep", "rollout_cp", "kernels", "tokens", "top_k", "top_p"),
         *("cache_tokens", "activation_gib", "weights_dir", "engine_timeout", "rank_timeout"),
     )
 

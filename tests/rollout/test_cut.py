@@ -16,19 +16,22 @@ SPECS = [
     rollout.Sampling(12, 1.5, top_p=0.6),
     rollout.Sampling(12, top_k=40, top_p=0.8),
 ]
+WIDTH = {"intermediate_size": 128}  # whole vectors, so that eager `silu` has the same bits everywhere
 jit = functools.partial(plait.jit, pipeline=passes.default(strict=True))
 
 
 @pytest.fixture(scope="module")
-def loaded(checkpoint):
-    model, params = models.load(checkpoint("qwen3"), device="cpu")
+def loaded(tmp_path_factory):
+    """The kernels run without Inductor, which has no part in the head."""
+    model, params = models.load(tiny.save("qwen3", tmp_path_factory.mktemp("cut"), **WIDTH), device="cpu")
 
     def loss(params, batch):
         logprobs = model.logprobs(params, batch)
         return logprobs.where(batch.mask, 0).sum(), (batch.mask & (logprobs != batch.sampled)).sum()
 
     gradient = jit(plait.value_and_grad(loss, has_aux=True))
-    return rollout.engine(model, "embedded", jit=jit, cache_tokens=1024), params, gradient
+    with torch.compiler.set_stance("force_eager"):
+        yield rollout.engine(model, "embedded", jit=jit, cache_tokens=1024), params, gradient
 
 
 def pack(groups):
@@ -37,7 +40,7 @@ def pack(groups):
 
 @pytest.mark.parametrize("sampling", SPECS, ids=["k", "p", "both"])
 def test_sampler_and_trainer_have_the_same_bits_and_the_warpers_distribution(loaded, sampling):
-    (engine, params, gradient), hf = loaded, tiny.build("qwen3")
+    (engine, params, gradient), hf = loaded, tiny.build("qwen3", **WIDTH)
     groups = engine.sample(params, PROMPTS, n=3, sampling=sampling)
     expected = torch.cat([warpers.logprobs(hf, group, each) for group in groups for each in group.completions])
     sampled = [x for group in groups for each in group.completions for x in each.logprobs]
@@ -51,7 +54,9 @@ def test_sampler_and_trainer_have_the_same_bits_and_the_warpers_distribution(loa
 def test_draws_follow_the_cut_distribution(loaded):
     (engine, params, _), n = loaded, 1500
     (group,) = engine.sample(params, [[30, 31]], n=n, sampling=rollout.Sampling(1, 0.6, top_k=30, top_p=0.7))
-    expected = warpers.warp(tiny.build("qwen3")(torch.tensor([[30, 31]])).logits[:, -1] / 0.6, (30, 0.7))[0].softmax(0)
+    expected = warpers.warp(tiny.build("qwen3", **WIDTH)(torch.tensor([[30, 31]])).logits[:, -1] / 0.6, (30, 0.7))[
+        0
+    ].softmax(0)
     seen = torch.bincount(torch.tensor([each.ids[0] for each in group.completions]), minlength=tiny.VOCABULARY) / n
     assert torch.equal(seen > 0, expected > 0)
     assert (seen.cumsum(0) - expected.cumsum(0)).abs().max() < 1.63 / n**0.5  # Kolmogorov's bound at 1%
@@ -72,7 +77,7 @@ def test_requests_with_other_cuts_or_none_change_no_bit_of_each_other(loaded):
 
 
 def test_tokens_that_other_weights_would_cut_give_a_finite_loss_and_gradient(loaded):
-    (engine, params, gradient), hf = loaded, tiny.build("qwen3")
+    (engine, params, gradient), hf = loaded, tiny.build("qwen3", **WIDTH)
     groups = engine.sample(params, PROMPTS, n=3, sampling=SPECS[0])
     torch.manual_seed(0)
     moved = tree.map(lambda leaf: leaf + 0.1 * torch.randn_like(leaf), params)

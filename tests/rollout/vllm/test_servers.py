@@ -4,6 +4,7 @@ import dataclasses
 import http.client
 import http.server
 import json
+import math
 import os
 import signal
 import socket
@@ -19,6 +20,7 @@ from plait import Mesh, PlaitError, models, rollout, run, tree
 from plait.rollout.remote import relay, weights
 from plait.rollout.remote.client import Server
 from tests import ranks
+from tests.rollout.vllm.ahead import *  # noqa: F403 (tests that share this module's server)
 from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, finish, trained
 from tests.run import task
 
@@ -109,11 +111,6 @@ def test_nothing_is_sampled_from_weights_that_are_not_whole(whole, wide, embedde
         assert drawn(engine, wide[1], n=1) == drawn(embedded, wide[1], n=1)
 
 
-def test_a_server_cuts_and_stops_as_the_embedded_sampler_does(whole, wide, embedded):
-    with remote(wide[0], whole) as engine:
-        assert drawn(engine, wide[1], sampling=NARROW) == drawn(embedded, wide[1], sampling=NARROW)
-
-
 def test_a_second_trainer_gets_the_first_an_error_and_no_wrong_sample(whole, wide):
     with remote(wide[0], whole) as first, remote(wide[0], whole) as second:
         first.load(wide[1])
@@ -124,12 +121,16 @@ def test_a_second_trainer_gets_the_first_an_error_and_no_wrong_sample(whole, wid
 
 def test_a_run_ends_with_the_same_bits_on_every_engine(whole, wide, tmp_path):
     settings, results = task.write(tmp_path, wide[0].folder) | {"steps": 3, "lr": 1e-4, "strict": True}, []
+    settings |= {"top_k": NARROW.top_k, "top_p": NARROW.top_p, "stop": NARROW.stop}
     with task.compiled_once():
         for i, engine in enumerate(["embedded", "vllm", whole.url]):
             run.train(run.Settings(**settings, engine=engine, out=tmp_path / str(i)))
             results.append(task.results(tmp_path / str(i)))
     assert results[0] == results[1] == results[2]
     assert all(line["logprob_compared"] == line["completions/tokens"] for line in results[0][0])
+    completions = [each for group in results[0][1] for each in group["completions"]]
+    assert any(each["finish_reason"] == "stop" and each["text"].endswith(NARROW.stop) for each in completions)
+    assert all(line["entropy"] < math.log(NARROW.top_k) for line in results[0][0])
     assert TOKEN not in (tmp_path / "2/config.toml").read_text()
 
 
