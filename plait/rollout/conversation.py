@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import Any
 
+from plait.errors import PlaitError
 from plait.models.chat import Chat, Message
 from plait.rollout.protocol import Completion
 
@@ -70,9 +72,11 @@ class Conversation:
             if not isinstance(arguments, dict) or not set(required) <= set(arguments) <= set(known):
                 raise ToolFailure("bad_arguments", f"{name} takes the arguments {known}, and requires {required}.")
             return _text(self.tools[name](**arguments))
-        except ToolFailure as failure:
-            self.record.failures[failure.kind] += 1
-            return _text({"error": str(failure)})
+        except (PlaitError, CancelledError):  # no fault of the model's
+            raise
+        except Exception as error:
+            self.record.failures[error.kind if isinstance(error, ToolFailure) else "raised"] += 1
+            return _text({"error": str(error)})
 
 
 def _text(value: Any) -> str:

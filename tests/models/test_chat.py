@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from plait import PlaitError, models
+from plait import PlaitError, models, rollout
 from tests import talk, tiny
 from tests.talk import call
 
@@ -21,6 +21,7 @@ def add(a: int, b: int) -> int:
         a: The first.
         b: The second.
     """
+    return a + b
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +98,16 @@ def test_a_tokens_spelling_in_a_reply_stays_text(chat, name, role):
 
     for _ in range(100):
         assert written("".join(rng.choices([*added, "<|im_", "end|>", "\n", "{{ 1 }}"], k=6))) == written("5")
+
+
+def test_a_conversation_calls_plain_functions(chat):
+    chat = chat("qwen2_5")
+    turns = [ids_of(chat, text + "<|im_end|>") for text in (call("add", a=2, b=3) + call("add", a=2, b=[]), "5")]
+    episodes = rollout.Episodes(talk.Scripted([turns]), lambda request: rollout.Conversation(chat, {"add": add}))
+    (episode,) = episodes.sample(None, [chat.tokenizer.encode(ASKED)], n=1)[0].completions
+    error = str({"error": "unsupported operand type(s) for +: 'int' and 'list'"})
+    assert [message["content"] for message in episode.record.messages] == ["", "5", error, "5"]
+    assert (episode.record.calls, episode.record.failures, episode.ending) == (2, {"raised": 1}, "done")
 
 
 @pytest.mark.parametrize(

@@ -224,3 +224,21 @@ def test_exact_ignores_only_how_a_file_happens_to_spell_the_answer():
     completions = [" 1987\n", "1987", "100", "Zo\u00eb", "7", "1987.", "paris"]
     answers = ["1987", 1987.0, 100.0, "Zoe\u0308", "007", "1987", "Paris"]
     assert builtin_rewards.exact(completions, answers) == [1, 1, 1, 1, 0, 0, 0]
+
+
+def test_trls_own_rewards_and_a_data_set_saved_for_it_run_unchanged(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    pytest.importorskip("trl")
+    rows = [{"prompt": CHAT, "solution": solution} for solution in (r"$\frac{1}{2}$", "$7$")]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "rows")
+    (tmp_path / "r.py").write_text(
+        "from trl.rewards import accuracy_reward, get_soft_overlong_punishment, think_format_reward\n"
+        "overlong = get_soft_overlong_punishment(max_completion_len=10, soft_punish_cache=4)\n"
+    )
+    names = "accuracy_reward", "think_format_reward", "overlong"
+    settings = EvalSettings(model="m", data=tmp_path / "rows", reward=[f"{tmp_path}/r.py:{name}" for name in names])
+    data, texts = read_data(settings.data), [r"So \boxed{0.5}", r"<think>Hm.</think> \boxed{8}"]
+    with Rewards(settings, print) as rewards:
+        rewards.check(data)
+        scores = rewards.score(data, [0, 1], texts, [[5] * 6, [5] * 8], SimpleNamespace(global_step=0))
+    assert scores.by_reward == dict(zip(names, ([1, 0], [0, 1], [0, -0.5]), strict=True))

@@ -2,7 +2,7 @@
 
 import runpy
 import shutil
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -92,47 +92,56 @@ def caller(tmp_path_factory):
     return talk.save_caller(tmp_path_factory.mktemp("caller"))
 
 
-@pytest.fixture
-def options(caller, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("user.py").write_text(CODE)
-    task.write_rows(Path("rows.jsonl"), [{"prompt": "Go.", "start": 100, "answer": "5"}])
-    return {"model": str(caller), "data": "rows.jsonl", "reward": "user.py:seen", "chat": True, "tool_workers": 2}
-
-
-@pytest.fixture
-def playing(options):
+@pytest.fixture(scope="module")
+def playing(caller, tmp_path_factory):
     """`with playing(**settings) as play`: `play(*scripts)` gives the episodes, scores and metrics of those turns."""
+    options = {"model": str(caller), "data": "rows.jsonl", "reward": "user.py:seen", "chat": True, "tool_workers": 2}
 
     @contextmanager
     def opened(**changes):
-        settings = run.EvalSettings(**options | changes)
-        with Rewards(settings, opened.said.append) as rewards:
+        settings, said = run.EvalSettings(**options | changes), []
+        with Rewards(settings, said.append) as rewards:
             rewards.check(data := load_data(settings.data, settings))
             crew = SimpleNamespace(start=bool, size=1, trainer=SimpleNamespace(engine=talk.Scripted([])))
             sampler = Sampler(settings, rewards, Display(None), crew)
 
-            def play(*scripts, n=1, key=0, tokens=999):
-                encode = sampler.tokenizer.encode
+            def play(*scripts, n=1, key=0, **limits):
+                encode, rewards.tools.settings = sampler.tokenizer.encode, replace(settings, **limits)
                 sampler.engine = talk.Scripted([[encode(turn + "<|im_end|>") for turn in each] for each in scripts])
-                drawing = {"n": n, "key": key, "sampling": rollout.Sampling(tokens)}
+                drawing = {"n": n, "key": key, "sampling": rollout.Sampling(600)}
                 groups, _, scores = sampler.sample(sampler.encode(data), [0] * len(scripts), None, **drawing)
                 return groups, scores, length_metrics(groups)
 
-            play.decode = sampler.tokenizer.hf.decode
+            play.decode, play.said = sampler.tokenizer.hf.decode, said
             yield play
 
-    opened.said = []
-    return opened
+    with chdir(tmp_path_factory.mktemp("user")):
+        Path("user.py").write_text(CODE)
+        task.write_rows(Path("rows.jsonl"), [{"prompt": "Go.", "start": 100, "answer": "5"}])
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def play(playing):
+    def double(x: int) -> int:
+        """Twice.
+
+        Args:
+            x: Once.
+        """
+        return 2 * x
+
+    tools = [f"{CALCULATOR}:calculate", "user.py:do", "user.py:wait_for", double]
+    with playing(tool=tools, reward=["user.py:seen", "exact"]) as play:
+        yield play
 
 
 def results(scores):
     return [[m["content"] for m in messages if m["role"] != "assistant"] for messages in scores.extras["messages"]]
 
 
-def test_rewards_get_the_messages_that_trl_gives(playing):
-    with playing(tool=[f"{CALCULATOR}:calculate"], reward=["user.py:seen", "exact"]) as play:
-        (group,), scores, metrics = play([f"<think>Hm.</think>Well\n{call('calculate', expression='2 + 3')}", "5"])
+def test_rewards_get_the_messages_that_trl_gives(play):
+    (group,), scores, metrics = play([f"<think>Hm.</think>Well\n{call('calculate', expression='2 + 3')}", "5"])
     function = {"name": "calculate", "arguments": {"expression": "2 + 3"}}
     calls = [{"type": "function", "function": function}]
     assert scores.extras["messages"][0] == [
@@ -152,7 +161,7 @@ def test_rewards_get_the_messages_that_trl_gives(playing):
     )
 
 
-def test_each_way_for_a_call_to_fail_has_a_name_and_the_episode_goes_on(playing):
+def test_each_way_for_a_call_to_fail_has_a_name_and_the_episode_goes_on(play):
     cases = [
         ("unknown", call("nothing"), "Tool nothing not found."),
         ("bad_arguments", call("do", kode="1"), "do takes the arguments ['code'], and requires ['code']."),
@@ -160,35 +169,35 @@ def test_each_way_for_a_call_to_fail_has_a_name_and_the_episode_goes_on(playing)
         ("timed_out", call("do", code="time.sleep(600)"), "The call was stopped after 2 s."),
         ("crashed", call("do", code="os._exit(3)"), "The process that ran the call died."),
     ]
-    with playing(tool="user.py:do", tool_timeout=2) as play:
-        scripts = [[turn, call("do", code="chr(0xD800)"), "Done."] for _, turn, _ in cases]
-        _, scores, metrics = play(*scripts, ["<tool_call>{oops</tool_call>"])
+    scripts = [[turn, call("do", code="chr(0xD800)"), "Done."] for _, turn, _ in cases]
+    _, scores, metrics = play(*scripts, ["<tool_call>{oops</tool_call>"], tool_timeout=2)
     assert results(scores) == [*([str({"error": text}), "?"] for *_, text in cases), []]
     assert all(metrics[f"tools/{kind}"] == 1 for kind in ["malformed", *(kind for kind, *_ in cases)])
     assert metrics["tools/failure_frequency"] == 0.5
-    assert len(playing.said) == 3 and all("rows.jsonl, line 1" in each for each in playing.said)
+    assert len(play.said) == 3 and all("rows.jsonl, line 1" in each for each in play.said)
 
 
-def test_a_slow_tool_holds_up_no_other_episode(playing):
-    with playing(tool=["user.py:wait_for", "user.py:do"]) as play:
-        other = [call("do", code="1"), call("do", code="pathlib.Path('gate').touch()"), "Done."]
-        _, scores, _ = play([call("wait_for", file="gate"), "Done."], other)
+def test_a_slow_tool_holds_up_no_other_episode(play):
+    other = [call("do", code="1"), call("do", code="pathlib.Path('gate').touch()"), "Done."]
+    _, scores, _ = play([call("wait_for", file="gate"), "Done."], other)
     assert results(scores) == [["there"], ["1", "None"]]
 
 
-def test_a_tools_random_numbers_follow_from_its_place(playing):
+def test_a_tools_random_numbers_follow_from_its_place(play):
     script = [call("do", code="random.random()") * 2] * 2 + ["Done."]
-    with playing(tool="user.py:do") as play:
-        drawn = [[x for row in results(play(script, script, n=2, key=key)[1]) for x in row] for key in (0, 0, 1)]
+    drawn = [[x for row in results(play(script, script, n=2, key=key)[1]) for x in row] for key in (0, 0, 1)]
     assert drawn[0] == drawn[1] and len({*drawn[0], *drawn[2]}) == 32
 
 
-def test_at_a_limit_no_tool_runs_in_vain_and_rewards_see_only_what_the_model_saw(playing):
-    with playing(tool="user.py:do", max_turns=2) as play:
-        endless = [call("do", code="1"), call("do", code="pathlib.Path('ran').touch()")]
-        _, scores, metrics = play(endless, [call("do", code="'x' * 2000")])
+def test_at_a_limit_no_tool_runs_in_vain_and_rewards_see_only_what_the_model_saw(play):
+    endless = [call("do", code="1"), call("do", code="pathlib.Path('ran').touch()")]
+    _, scores, metrics = play(endless, [call("do", code="'x' * 2000")], max_turns=2)
     assert results(scores) == [["1"], []] and not Path("ran").exists()
     assert metrics["episodes/out_of_turns"] == metrics["episodes/out_of_tokens"] == 0.5
+
+
+def test_a_tool_may_be_a_function_from_python(play):
+    assert results(play([call("double", x=21), "Done."])[1]) == [["42"]]
 
 
 def test_each_episode_has_an_environment_of_its_own_which_outlives_a_killed_worker(playing):
@@ -205,7 +214,7 @@ def test_each_episode_has_an_environment_of_its_own_which_outlives_a_killed_work
     )
 
 
-def test_an_environment_may_answer_as_the_user_with_a_template_that_has_no_tools(playing, checkpoint):
+def test_an_environment_may_answer_as_the_user_without_any_tool(playing):
     with playing(environment="user.py:Quiz") as play:
         _, scores, _ = play(["a", "b", "c"])
         assert results(scores) == [["Again."] * 2] and scores.extras["state"] == [{"heard": ["a", "b", "c"]}]
@@ -280,19 +289,6 @@ def test_plait_sample_plays_episodes(trained):
     settings = SampleSettings.load(trained.out / "config.toml", samples=4, limit=1)
     (record,) = run.sample(settings)
     assert any("<tool_response>" in each["text"] for each in record["completions"])
-
-
-def test_a_tool_may_be_a_function_from_python(playing):
-    def double(x: int) -> int:
-        """Twice.
-
-        Args:
-            x: Once.
-        """
-        return 2 * x
-
-    with playing(tool=[double]) as play:
-        assert results(play([call("double", x=21), "Done."])[1]) == [["42"]]
 
 
 def test_the_calculator_is_exact_and_runs_nothing():
