@@ -1,8 +1,11 @@
 """From the same completions and rewards, TRL's trainers and plait find the same advantages, loss and gradient."""
 
 import dataclasses
+import inspect
 import random
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.testing import assert_close
 
 import plait
-from plait import models, rl, rollout, tree
+from plait import models, rl, rollout, run, tree
+from plait.run.settings.trl_names import TRL_NAMES
 from tests import grpo, tiny
 
 LONGEST, TEMPERATURE = 20, 0.7
@@ -150,3 +154,16 @@ def test_the_overlong_penalty(trl):
 
     theirs = get_soft_overlong_punishment(12, 5)([[0] * length for length in range(1, 15)])
     assert [rl.overlong_penalty(length, 12, 5) for length in range(1, 15)] == theirs
+
+
+def test_the_manual_and_the_hints_pair_settings_that_exist_on_both_sides(trl):
+    import peft
+
+    page = (Path(__file__).parents[2] / "docs/from-trl.md").read_text()
+    rows = {a: b.replace("-", "_") for a, b in re.findall(r"^\| `(\w+)` \| `--([\w-]+)`", page, re.MULTILINE)}
+    theirs = {
+        name for f in (trl.GRPOConfig, trl.GRPOTrainer, peft.LoraConfig) for name in inspect.signature(f).parameters
+    }
+    assert rows.keys() - theirs == {"RLOOTrainer", "get_soft_overlong_punishment"}
+    assert set(rows.values()) <= {setting.name for setting in run.Settings.declared()}
+    assert {a: b for a, b in rows.items() if a in theirs and a != b} == TRL_NAMES

@@ -14,21 +14,11 @@ from typing import Any, Self, get_args, get_origin
 
 from plait.errors import PlaitError
 from plait.run.files import read_text
+from plait.run.settings.trl_names import TRL_NAMES
 
 URL = "URL"  # among a setting's choices, it stands for any
 FUNCTION = "FILE.py:FUNC"  # likewise
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
-TRL_NAMES = {
-    "learning_rate": "lr",
-    "loss_type": "loss",
-    "max_completion_length": "max_new_tokens",
-    "max_steps": "steps",
-    "num_generations": "group_size",
-    "output_dir": "out",
-    "reward_funcs": "reward",
-    "reward_weights": "reward_weight",
-    "save_steps": "save_every",
-}
 
 
 @dataclass(frozen=True)
