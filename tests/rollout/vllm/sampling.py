@@ -6,6 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from plait import rollout, tree
 from tests import tiny
+from tests.talk import Echo
 
 PROMPTS = [list(range(start, start + length)) for start, length in [(20, 100), (30, 1), (40, 17), (50, 64), (60, 90)]]
 NARROW = rollout.Sampling(50, 0.8, top_k=100, top_p=0.9, stop=("e", "7", "ab"))
@@ -21,6 +22,13 @@ def ends_at_its_first_stop(completion, sampling=NARROW):
 def drawn(engine, params, prompts=PROMPTS, n=4, sampling=rollout.Sampling(50, 0.8)):
     groups = engine.sample(params, prompts, n=n, key=(1, 2), sampling=sampling)
     return [[(each.ids, each.logprobs, each.finish_reason) for each in group.completions] for group in groups]
+
+
+def played(engine, params, prompts=PROMPTS[2:4], n=3):
+    """Episodes of up to three turns, which frequent stop strings end."""
+    sampling = rollout.Sampling(150, stop=tuple("abcdefghijklm"))
+    groups = rollout.Episodes(engine, Echo).sample(params, prompts, n=n, key=3, sampling=sampling)
+    return [(each.ids, each.logprobs, each.given) for group in groups for each in group.completions]
 
 
 def trained(params, seed=0):

@@ -12,7 +12,7 @@ import torch
 from plait import PlaitError, rollout, tree
 from plait.run.engines import check_agreement
 from tests import tiny
-from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, ends_at_its_first_stop, trained
+from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, ends_at_its_first_stop, played, trained
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +50,14 @@ def test_a_change_to_any_tensor_gives_a_fresh_engines_values(cramped, embedded, 
     for leaf in tree.tensors(params):
         leaf.add_(torch.randn_like(leaf), alpha=0.02)
         assert last != (last := drawn(cramped, params, **options)) == drawn(embedded, params, **options)
+
+
+def test_episodes_are_the_embedded_ones_and_a_later_turn_finds_all_whole_pages_of_its_history(cramped, embedded, wide):
+    assert played(cramped, wide[1]) == played(embedded, wide[1])
+    before = counter("prefix_cache_hits_total")
+    ((_, _, given),) = played(cramped, wide[1], PROMPTS[2:3], n=1)
+    histories = [len(PROMPTS[2]) + start - 1 for start, _ in given]
+    assert len(given) == 2 and counter("prefix_cache_hits_total") - before == sum(x // 16 * 16 for x in histories)
 
 
 def test_the_cache_is_given_back_between_rollouts(cramped, wide):

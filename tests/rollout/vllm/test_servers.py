@@ -21,7 +21,7 @@ from plait.rollout.remote import relay, weights
 from plait.rollout.remote.client import Server
 from tests import ranks
 from tests.rollout.vllm.ahead import *  # noqa: F403 (tests that share this module's server)
-from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, finish, trained
+from tests.rollout.vllm.sampling import NARROW, PROMPTS, counter, drawn, finish, played, trained
 from tests.run import task
 
 TOKEN = "a secret"
@@ -272,6 +272,15 @@ class TestBesidePrefillAndDecode:
             assert drawn(engine, wide[1], n=7) == drawn(embedded, wide[1], n=7)
         whole, prefills, decodes = (now - then for now, then in zip(finished(), before, strict=True))
         assert whole and prefills and (whole, decodes) == (7 * (len(PROMPTS) - prefills), (7 + 1) * prefills)
+
+    def test_an_episode_stays_on_the_server_of_its_first_turn(self, servers, wide, embedded):
+        before = [server.count("request_success_total") for server in servers]
+        with remote(wide[0], *servers) as engine:
+            episodes = played(engine, wide[1])
+        assert episodes == played(embedded, wide[1])
+        whole, prefills, decodes = (s.count("request_success_total") - x for s, x in zip(servers, before, strict=True))
+        turns = [sum(len(given) + 1 for *_, given in group) for group in (episodes[:3], episodes[3:])]
+        assert min(turns) > 6 and prefills == 1 and sorted([whole, decodes - 1]) == sorted(turns)
 
     def test_a_token_guards_every_route_and_without_one_web_pages_are_kept_out(self, servers, wide, monkeypatch):
         guarded, unguarded = servers[:2]
