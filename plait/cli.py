@@ -145,6 +145,19 @@ def report(
         print(printable(f"Wrote {run.report(folders, out)}"))
 
 
+@app.command()
+def export(
+    source: Annotated[Path, typer.Argument(metavar="DIR", help="A run folder, one of its checkpoints, or a model.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Add adapters to their base model's weights.")] = False,
+    dtype: Annotated[str, typer.Option(metavar="float32|bfloat16|float16", help="Of the tensors.")] = "float32",
+    model: Annotated[str | None, typer.Option(metavar="ID_OR_DIR", help="The run's base model, if it moved.")] = None,
+) -> None:
+    """Write a Hugging Face model or a PEFT adapter from a run, finished or not."""
+    with _exit_status():
+        print(printable(f"Wrote {run.export(source, out, merge=merge, dtype=dtype, model=model)}"))
+
+
 def main() -> None:
     quiet_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -39,7 +39,7 @@ def test_help_lists_every_setting_without_importing_torch():
     done = plait("train", "--help", torch=False)
     assert done.returncode == 0
     assert all(f"{setting.option} " in done.stdout for setting in run.Settings.declared())
-    for command, own in ("graph", "--target"), ("profile", "--trace"), ("verify", "--kernels"):
+    for command, own in ("graph", "--target"), ("profile", "--trace"), ("verify", "--kernels"), ("sample", "--prompt"):
         text = plait(command, "--help", torch=False).stdout
         assert f"{own} " in text and "--tp " in text and "--reward" not in text
 

@@ -9,6 +9,7 @@ from plait.run.settings import EvalSettings, ServeSettings, Settings
 
 if TYPE_CHECKING:
     from plait.run.commands import Outcome, evaluate, sample, serve, start, train
+    from plait.run.exporting import export
     from plait.run.graphs import graph
     from plait.run.profiles import profile
     from plait.run.reports import report
@@ -22,6 +23,7 @@ __all__ = [
     "ServeSettings",
     "Settings",
     "evaluate",
+    "export",
     "graph",
     "profile",
     "report",
@@ -31,7 +33,12 @@ __all__ = [
     "train",
 ]
 
-_HOMES = dict.fromkeys(__all__, "commands") | {"graph": "graphs", "profile": "profiles", "report": "reports"}
+_HOMES = dict.fromkeys(__all__, "commands") | {
+    "export": "exporting",
+    "graph": "graphs",
+    "profile": "profiles",
+    "report": "reports",
+}
 
 
 def __getattr__(name: str) -> Any:
