@@ -151,7 +151,7 @@ class Episodes(Engine):
         self._sent |= dict.fromkeys(due)
         try:
             for play in (self._plays[name] for name in due):
-                self.engine.submit(play.request(keep=self.max_turns > 1))
+                self.engine.submit(play.request(keep=len(play.turns) + 1 < self.max_turns))
             return self.engine.poll()
         except EngineLost:
             self._lost = True
