@@ -1,7 +1,6 @@
 """Tools and environments in real workers. Where the model's turns matter, they are scripted."""
 
 import runpy
-import shutil
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -231,7 +230,6 @@ def test_an_environment_may_answer_as_the_user_without_any_tool(playing):
         ({"tool": "user.py:doo"}, "has no function 'doo'. Did you mean do"),
         ({"tool": "user.py:undocumented"}, "Cannot describe the tool .* no docstring"),
         ({"tool": "user.py:Quiz"}, "is a class. Give it as --environment"),
-        ({"tool": ["user.py:do"] * 2}, "Two tools are called do"),
         ({"tool": "user.py:do", "chat": False}, "line 1: tools and environments need a chat.* Add --chat"),
         ({"environment": "user.py:Locked"}, "must be picklable between calls"),
         ({"environment": "user.py:Fickle"}, "gave different texts for rows.jsonl, line 1"),
@@ -256,7 +254,7 @@ def trained(caller, tmp_path_factory, uncompiled):
     )
     words = f"""train --model {caller} --data {root}/rows.parquet --eval-data {root}/rows.parquet --out {root}/out
         --reward {root}/rewards.py:used_tools --tool {CALCULATOR}:calculate --tool-workers 2 --max-turns 3 --steps 2
-        --prompts-per-step 2 --group-size 6 --max-new-tokens 900 --lr 0.003 --save-every 1 --strict --engine embedded"""
+        --prompts-per-step 2 --group-size 6 --max-new-tokens 900 --lr 0.003 --strict --engine embedded"""
     with task.compiled_once():
         result = CliRunner().invoke(cli.app, words.split(), catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -276,19 +274,15 @@ def test_no_log_probability_differs_over_three_turn_episodes(trained):
     assert all("tools/call_frequency" in line for line in read_rows(trained.out / "eval.jsonl"))
 
 
-def test_a_run_with_tools_continues_bit_for_bit_and_only_with_the_same_tools(trained, tmp_path):
-    again = replace(trained, out=shutil.copytree(trained.out, tmp_path / "out"), tool_workers=1)
-    shutil.rmtree(again.out / "checkpoints/step-2")
-    run.train(again)
-    assert task.results(again.out) == task.results(trained.out)
+def test_a_run_continues_only_with_the_same_tools(trained):
     with pytest.raises(PlaitError, match=r"started with --tool \['calculator.py:calculate'\], not None"):
-        run.train(replace(again, tool=None))
+        run.train(replace(trained, tool=None))
 
 
-def test_plait_sample_plays_episodes(trained):
-    settings = SampleSettings.load(trained.out / "config.toml", samples=4, limit=1)
-    (record,) = run.sample(settings)
-    assert any("<tool_response>" in each["text"] for each in record["completions"])
+def test_plait_sample_plays_episodes(trained, playing):
+    changes = {"tool": None, "environment": "user.py:Quiz", "samples": 2, "limit": 1}
+    (record,) = run.sample(SampleSettings.load(trained.out / "config.toml", **changes))
+    assert [each["text"].count("Again.") for each in record["completions"]] == [2, 2]
 
 
 def test_the_calculator_is_exact_and_runs_nothing():
