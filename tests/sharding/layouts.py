@@ -25,6 +25,7 @@ class Case(NamedTuple):
     sampler: Mesh
     compiled: bool = False
     activation_bytes: int | None = None
+    sampling: rollout.Sampling = rollout.Sampling(13, 0.8)
 
 
 def awkward(groups):
@@ -42,7 +43,7 @@ def attempt(folder, case):
         pipeline = passes.default(strict=True, activation_bytes=case.activation_bytes)
         jit = functools.partial(plait.jit, pipeline=pipeline)
         engine = rollout.engine(model, "embedded", jit=jit, mesh=case.sampler, prefill_tokens=50, cache_tokens=1024)
-        groups = engine.sample(params, PROMPTS, n=3, key=5, sampling=rollout.Sampling(13, 0.8))
+        groups = engine.sample(params, PROMPTS, n=3, key=5, sampling=case.sampling)
         update = jit(rl.grpo_step(rl.Objective(model, beta=0.3), OPTIMIZER), donate="state")
         reference, made_up = tree.map(lambda p: p * 0.9, params), grpo.groups(4, count=3)
         batches = [

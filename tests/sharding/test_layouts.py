@@ -10,7 +10,7 @@ import os
 import pytest
 from torch.testing import assert_close
 
-from plait import Mesh
+from plait import Mesh, rollout
 from tests import grpo, ranks, tiny
 from tests.sharding import layouts
 from tests.sharding.layouts import Case
@@ -21,6 +21,7 @@ MODELS = {
     # Tied, with a bias on every projection, and with 6 leaves, of which 2 ranks get no whole subtree.
     "llama": ("llama-biased", {"tie_word_embeddings": True, "intermediate_size": 192}),
 }
+CUT = rollout.Sampling(13, 0.8, top_k=150, top_p=0.9)
 CASES = {
     "tp 2": Case("qwen3", Mesh(tp=2), Mesh(tp=2), compiled=True, activation_bytes=0),
     "tp 2, tied": Case("llama", Mesh(tp=2), Mesh(dp=2)),
@@ -28,7 +29,7 @@ CASES = {
     "cp 2": Case("qwen3", Mesh(cp=2), Mesh(cp=2)),
     "tp 4": Case("qwen3", Mesh(tp=4), Mesh(tp=4)),
     "tp 2 × cp 2": Case("qwen3", Mesh(tp=2, cp=2), Mesh(tp=2, cp=2), activation_bytes=0),
-    "tp 2 × dp 2": Case("qwen3", Mesh(tp=2, dp=2), Mesh(tp=2, dp=2)),
+    "tp 2 × dp 2, top-p": Case("qwen3", Mesh(tp=2, dp=2), Mesh(tp=2, dp=2), sampling=CUT),
     "cp 2 × dp 2": Case("llama", Mesh(cp=2, dp=2), Mesh(dp=4), activation_bytes=0),
 }
 if os.environ.get("COMPILE_LAYOUTS"):
@@ -51,10 +52,11 @@ def outcomes(tmp_path_factory):
             return {}  # so that the other tests fail at once
         return dict(zip(names, zip(*results, strict=True), strict=True))
 
-    alone = functools.cache(
-        lambda model, compiled: layouts.attempt(folders[model], Case(model, Mesh(), Mesh(), compiled))
+    alone = functools.cache(lambda case: layouts.attempt(folders[case.model], case))
+    return lambda name: (
+        alone(CASES[name]._replace(mesh=Mesh(), sampler=Mesh(), activation_bytes=None)),
+        on(CASES[name].mesh.size)[name],
     )
-    return lambda name: (alone(CASES[name].model, CASES[name].compiled), on(CASES[name].mesh.size)[name])
 
 
 @each_case
