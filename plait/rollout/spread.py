@@ -7,15 +7,19 @@ from torch import Tensor
 
 from plait import sharding
 from plait.models import Model, Params, check_params
+from plait.rollout.embedded import Embedded
 from plait.rollout.protocol import Completion, Engine, Request, loaded
+from plait.rollout.runner import AHEAD
 from plait.sharding import Mesh
 from plait.sharding.splits import REPLICA
+
+STEPS = 32  # of decoding, between two exchanges of results
 
 
 class Spread(Engine):
     """Every rank makes the same calls with the same requests. `own` is this rank's part of its replica."""
 
-    polls = 32  # of a replica, between two exchanges of results
+    polls = STEPS  # of a replica, between two exchanges
 
     def __init__(self, own: Engine, model: Model, mesh: Mesh) -> None:
         self.own, self.model, self.mesh, self.exact = own, model, mesh, own.exact
@@ -29,6 +33,8 @@ class Spread(Engine):
         check_params(self.model.config, params)
         self.release()
         self.give_weights(self.model.cast(params))
+        if isinstance(self.own, Embedded):  # one poll of it may take several steps
+            self.polls = max(STEPS // AHEAD[params.embedding.device.type], 1)
         self._running = [{} for _ in range(self.replicas)]
 
     def give_weights(self, params: Params[Tensor]) -> None:

@@ -76,10 +76,10 @@ def test_equal_logits_stay_together_and_an_outside_target_joins_them(kernels, dt
 
 
 def test_a_target_far_below_the_floor_has_a_finite_value_and_gradient(kernels, dtype):
-    hidden, weight, temperature = given([3000.0, 2998.0, -3000.0], dtype, 1)
+    hidden, weight, temperature = given([3072.0, 3056.0, -3072.0], dtype, 1)
     args = hidden.requires_grad_(), weight.requires_grad_(), temperature, torch.tensor([[0, 0.5]]), torch.tensor([[2]])
     logprobs, entropy = kernels[fused.cut_logprobs](*args)
-    assert (logprobs.item(), entropy.item()) == (-6000, 0)
+    assert (logprobs.item(), entropy.item()) == (-6144, 0)
     assert torch.autograd.grad(logprobs.sum() + entropy.sum(), weight)[0][:, 0].tolist() == [-1, 0, 1]
 
 
