@@ -1,4 +1,7 @@
-"""Trains the demo in full and with LoRA, each as a `plait train` process, and compares their peak resident memory."""
+"""Trains the demo in full and with LoRA, each as a `plait train` process, and compares their peak resident memory.
+
+The arguments choose among the rows, and default to all.
+"""
 
 import json
 import os
@@ -8,17 +11,17 @@ import tempfile
 from pathlib import Path
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-CONFIGS = {"full": "year.toml", "LoRA": "year-lora.toml"}
+ROWS = {"full": "year.toml", "lora": "year-lora.toml"}
 
 
-def train(config: Path, folder: Path) -> str:
+def train(name: str, folder: Path) -> str:
     """A row of the table. The peak is that of the largest process, which is the trainer."""
-    out = folder / config.stem
+    out, config = folder / name, EXAMPLES / ROWS[name]
     command = [sys.executable, "-m", "plait", "train", "--config", str(config), "--out", str(out)]
     process = subprocess.Popen(command, cwd=folder, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"The run of {config.name} failed.")
+        sys.exit(f"The run {name} failed.")
     before, *_, after = (json.loads(line)["reward"] for line in (out / "eval.jsonl").read_text().splitlines())
     checkpoint = sum(path.stat().st_size for path in max(out.glob("checkpoints/step-*")).iterdir())
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -29,7 +32,7 @@ def train(config: Path, folder: Path) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, EXAMPLES / "year.py", "runs/year-data"], cwd=folder, check=True)
-        rows = {name: train(EXAMPLES / CONFIGS[name], Path(folder)) for name in sys.argv[1:] or CONFIGS}
+        rows = {name: train(name, Path(folder)) for name in sys.argv[1:] or ROWS}
     print("| training | held-out accuracy | peak memory | checkpoint | CPU time |\n" + "| --- " * 5 + "|")
     for name, row in rows.items():
         print(f"| {name} | {row} |")

@@ -11,7 +11,7 @@ from plait.run.settings import Setting, Settings, declare
 
 SHARED = (
     *("model", "numerics", "strict", "tp", "cp", "dp", "ep", "overlap", "rollout_tp", "rollout_cp", "rollout_ep"),
-    *("prompts_per_step", "group_size", "prompt_tokens", "max_new_tokens"),
+    *("prompts_per_step", "group_size", "prompt_tokens", "max_new_tokens", "top_k", "top_p"),
     *("loss", "beta", "entropy_bonus", "token_budget", "cache_tokens", "activation_gib"),
     *("lora_rank", "lora_alpha", "lora_target"),
 )

@@ -127,7 +127,8 @@ class _Step:
         return seconds | {"step": sum(seconds.values())}
 
     def sample(self, key: int, tokens: int) -> list[rollout.Group]:
-        n, sampling = self.settings.group_size, rollout.Sampling(tokens, ignore_eos=True)
+        n = self.settings.group_size
+        sampling = rollout.Sampling(tokens, ignore_eos=True, top_k=self.settings.top_k, top_p=self.settings.top_p)
         with self._phase("rollout"):
             return self.engine.sample(None, self.prompts, n=n, key=key, sampling=sampling)  # type: ignore[arg-type]
 

@@ -56,7 +56,9 @@ def forward_flops(settings: StepSettings, model: models.Model) -> float:
 def _pack(settings: StepSettings, budget: int, mesh: Mesh) -> Any:
     new, n = settings.max_new_tokens, settings.group_size
     completions = [rollout.Completion([0] * new, [0.0] * new, "length", 0)] * n
-    groups = [rollout.Group((0,) * settings.prompt_tokens, completions, rollout.Sampling())] * settings.prompts_per_step
+    groups = [
+        rollout.Group((0,) * settings.prompt_tokens, completions, settings.sampling())
+    ] * settings.prompts_per_step
     return rl.pack(
         groups,
         [[1.0] * n] * len(groups),
@@ -89,7 +91,9 @@ def _decode(settings: StepSettings, model: models.Model, mesh: Mesh, target: Tar
     """Halfway through the completions, with a cache that holds them whole and each prompt once."""
     prompts, position = -(-settings.prompts_per_step // mesh.dp), settings.prompt_tokens + settings.max_new_tokens // 2
     count = min(prompts * settings.group_size, rollout.Limits().max_running)
-    tick = make_tick([Segment([0], position, [0] * (position // PAGE_SIZE + 1), (1.0, 0.0))] * count)
+    tick = make_tick(
+        [Segment([0], position, [0] * (position // PAGE_SIZE + 1), (1.0, 0.0), settings.sampling().cut)] * count
+    )
     tokens = settings.cache_tokens or prompts * settings.prompt_tokens + count * settings.max_new_tokens
     spread = cache_layout(model, mesh, 2 + -(-tokens // PAGE_SIZE))
 

@@ -1,6 +1,7 @@
 """Adapters that are far from their start, and what one rank does to try them on a layout."""
 
 import functools
+import os
 
 import torch
 
@@ -11,6 +12,7 @@ from tests import grpo
 from tests.sharding.layouts import PROMPTS, RECORDER
 
 LORA = lora.Lora(rank=5, alpha=7.0)
+STANCE = "default" if os.environ.get("COMPILE_LAYOUTS") else "force_eager"
 
 
 def trained(model, shape=LORA, device="cpu"):
@@ -41,5 +43,5 @@ def attempt(folder, mesh=Mesh(), sampler=Mesh(), device="cpu", engine="embedded"
 
 
 def attempt_all(cases):
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance(STANCE):
         return [attempt(*case) for case in cases]
