@@ -167,10 +167,10 @@ def plot(curves: dict[str, list[list[Point]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--every", type=int, default=5, help="steps between evaluations")
+    parser.add_argument("--steps", type=int, default=48)
+    parser.add_argument("--every", type=int, default=6, help="steps between evaluations")
     parser.add_argument("--lr", type=float, default=2e-5)
-    parser.add_argument("--seeds", type=int, default=1, help="runs of each side")
+    parser.add_argument("--seeds", type=int, default=2, help="runs of each side")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--plot", type=Path, default=Path(__file__).parents[1] / "docs/learning.png")
     options = parser.parse_args()

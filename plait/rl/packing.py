@@ -17,7 +17,7 @@ from plait.target import default_device
 
 __all__ = ["TOKEN_BUDGET", "Batch", "computed", "length_of", "pack"]
 
-TOKEN_BUDGET = {"cpu": 2048, "cuda": 8192}
+TOKEN_BUDGET = {"cpu": 2048, "cuda": 16384}
 
 
 def pack(

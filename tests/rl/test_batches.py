@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from plait import PlaitError, rl, rollout
+import plait
+from plait import PlaitError, rl, rollout, tree
 from plait.rl.losses import LOSSES
 from tests import grpo
 
@@ -112,3 +113,14 @@ def test_an_inexact_engine_is_corrected_by_a_truncated_weight_and_never_clipped(
         (batch,) = rl.pack([group], [[1.0]], device="cpu")
         gradients[exact] = torch.func.grad(rl.grpo_loss)(ratios.log() - 5, batch) * -3
     assert_close(gradients, {True: torch.tensor([0.5, 0, 0]), False: torch.tensor([0.5, 2, 3])})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", LOSSES)
+def test_a_loss_compiled_for_the_gpu_is_the_cpus(kind):
+    groups = grpo.groups(0)
+    (batch,) = rl.pack(groups, rl.advantages(grpo.rewards(groups)), device="cpu")
+    logprobs = batch.sampled + 0.2 * torch.randn(len(batch.rows), generator=torch.Generator().manual_seed(0))
+    gradient = plait.value_and_grad(lambda logprobs, batch: rl.grpo_loss(logprobs, batch, kind=kind, epsilon=0.02))
+    compiled = plait.jit(gradient)(*tree.map(lambda x: x.cuda(), (logprobs, batch)))
+    assert_close(compiled, gradient(logprobs, batch), check_device=False, rtol=1e-4, atol=1e-6)

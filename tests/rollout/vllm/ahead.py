@@ -1,11 +1,13 @@
-"""Asynchronous training. test_servers.py collects these tests, and gives them its server."""
+"""Asynchronous training, and episodes on servers. test_servers.py collects these tests, and gives them its server."""
 
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
-from plait import PlaitError, run
+from plait import PlaitError, rollout, run
+from plait.rollout.remote.client import Server
 from tests.run import replay, task
 
 # A step's reward ends only once the next two steps' have begun, so a run that does not overlap them times out.
@@ -55,3 +57,25 @@ def test_a_failure_ahead_waits_for_its_step_and_the_run_resumes_from_fresh_weigh
     for thread in (each for each in threading.enumerate() if each.name.startswith("plait-step")):
         thread.join(60)
         assert not thread.is_alive()
+
+
+def test_an_episodes_turns_stay_on_the_server_that_has_their_kv(whole, wide, monkeypatch):
+    asked, post, both = {}, Server.post, threading.Barrier(2)
+
+    def noted(server, route, **body):
+        if route == "/generate":
+            asked[body["prompt"]] = server.url
+            if len(body["prompt"]) == 1:
+                both.wait(60)  # so that the first turns find each other's server busy
+        return post(server, route, **body)
+
+    monkeypatch.setattr(Server, "post", noted)
+    with closing(rollout.engine(wide[0], f"{whole.url},{whole.url.replace('127.0.0.1', 'localhost')}")) as engine:
+        engine.load(wide[1])
+        for prompts in [(5,), (6,)], [(6, 7)], [(5, 7)]:
+            for prompt in prompts:
+                engine.submit(rollout.Request(prompt[0], prompt, rollout.Sampling(2), (0,), keep=True))
+            done = {}
+            while len(done) < len(prompts):
+                done |= engine.poll()
+    assert asked[5,] == asked[5, 7] != asked[6,] == asked[6, 7]
