@@ -188,10 +188,12 @@ def mark_dynamic(tensor: Tensor, dims: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
-def inductor(options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: str) -> Callable[..., Any]:
+def inductor(
+    options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: str, frugal: bool
+) -> Callable[..., Any]:
     """Inductor as a backend that runs `rewrite` on forward and backward graphs. `key` enters its cache's keys.
 
-    The backward pass may compute a matmul's elementwise input again, which saves a third of a layer's activations.
+    A `frugal` backward pass may compute a matmul's elementwise input again, which saves a third of the activations.
     """
     from torch._functorch import config
     from torch._inductor.codegen.cpp import CppKernel
@@ -207,7 +209,7 @@ def inductor(options: dict[str, Any], rewrite: Callable[[fx.Graph], None], key: 
 
     def backend(module: fx.GraphModule, examples: list[Any]) -> Any:
         with (
-            config.patch(ban_recompute_materialized_backward=False, ban_recompute_used_far_apart=False),
+            config.patch(ban_recompute_materialized_backward=not frugal, ban_recompute_used_far_apart=not frugal),
             # By this cache, PyTorch 2.11's C++ code skips a rounding to 16 bits even under `emulate_precision_casts`.
             mock.patch.object(CppKernel, "cache_dtype_convert", lambda *_: None),
         ):

@@ -4,6 +4,7 @@ import random
 import statistics
 import sys
 import tempfile
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from benchmarks.gpu.timing import now, timed
 from benchmarks.gpu.workloads import WORKLOADS
 from plait.target import default_device
+
+CHECKPOINTING = "activation_checkpointing", "gradient_checkpointing"  # its name follows `transformers`' version
 
 
 def measure(name: str, rows: int, variant: str, steps: int, layers: int | None = None) -> dict[str, Any]:
@@ -59,13 +62,13 @@ def measure(name: str, rows: int, variant: str, steps: int, layers: int | None =
             gradient_accumulation_steps=sequences // rows,
             optim="adamw_torch_fused",
             bf16=True,
-            activation_checkpointing=False,
             use_liger_kernel=variant == "liger",
             torch_compile=variant == "compiled",
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
+            **{field.name: False for field in fields(GRPOConfig) if field.name in CHECKPOINTING},
         )
         options = {"train_dataset": dataset, "processing_class": tokenizer, "rollout_func": rollout}
         Trainer(model, reward, config, callbacks=[Clock()], **options).train()

@@ -11,6 +11,8 @@ import torch
 from torch import SymInt, Tensor, fx
 
 from plait.fx.graph import clone, extract, inputs, is_eager, is_result, pick
+from plait.fx.loops import Sum
+from plait.fx.program import interpret
 from plait.fx.trace import SIZE
 from plait.torch_private import inductor, mark_dynamic, never_negative
 
@@ -26,12 +28,19 @@ INDUCTOR = {
 
 
 def compile_graph(graph: fx.Graph) -> Callable[..., list[Any]]:
-    graph = clone(graph, compile_graph)
+    # Told to be deterministic, Inductor gives a whole sum to one of a GPU's cores. PyTorch's own repeats too.
+    sums = [node.target.body for node in graph.nodes if isinstance(node.target, Sum)]
+    plain = [body for body in sums if _on_gpu([node.meta.get("val") for node in inputs(body)])]
+    graph = clone(graph, lambda body: interpret(body) if body in plain else compile_graph(body))
     calls = [node for node in graph.nodes if node.op != "placeholder" and not _is_free(node)]
     for ordinary, nodes in itertools.groupby(calls, lambda node: node.op == "call_function" and not is_eager(node)):
         if ordinary and not all(map(_is_view, run := list(nodes))):
             _replace(graph, run)
     return fx.GraphModule({}, graph).forward
+
+
+def _on_gpu(values: list[Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.is_cuda for value in values)
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -73,7 +82,7 @@ def _compile(graph: fx.Graph) -> Callable[..., list[Any]]:
         for i, value in enumerate(values)
         if isinstance(value, Tensor) and (dims := [d for d, size in enumerate(value.shape) if isinstance(size, SymInt)])
     }
-    backend = inductor(INDUCTOR, _widen_sums, cache_key())
+    backend = inductor(INDUCTOR, _widen_sums, cache_key(), frugal=not _on_gpu(values))
     compiled = torch.compile(fx.GraphModule({}, graph).forward, fullgraph=True, backend=backend)
 
     def region(*args: Any) -> list[Any]:

@@ -53,7 +53,8 @@ def work(program: Program, keys: float | None = None) -> list[Work]:
                 attends = op.namespace == "plait" and name.endswith("attention")
                 if count := 4 * elements(_value(node.args[0])) * (keys or 1) if attends else _product(op, name, node):
                     # Each factor that is learned costs one more product of the same size.
-                    learned = sum(bool(source.meta.get("learned")) for source in node.all_input_nodes[:2])
+                    sources = node.all_input_nodes[name == "add_linear" :][:2]
+                    learned = sum(bool(source.meta.get("learned")) for source in sources)
                     factors = 2 * bool(node.meta.get("learned")) if "attention" in name else learned
                     yield Work(node, calls, count, count * factors * differentiated, attends and not keys)
 
@@ -69,8 +70,8 @@ def _product(op: Any, name: str, node: fx.Node) -> int:
     if op.namespace in ("aten", "plait") and name in PROJECTIONS:
         x, weight = map(_value, node.args[:2])
         return 2 * elements(x) * (size_at(weight.shape[-2]) if weight.ndim > 1 else 1)
-    if (op.namespace, name) == ("plait", "linears"):
-        return 2 * elements(_value(node.args[0])) * _value(node).shape[1]
+    if op.namespace == "plait" and name in ("linears", "add_linear"):
+        return 2 * elements(_value(node.args[name == "add_linear"])) * _value(node).shape[1]
     return 0
 
 

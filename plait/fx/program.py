@@ -53,7 +53,7 @@ class Program:
 
     def interpret(self) -> Callable[..., list[Any]]:
         """The program as a function of its flat inputs, uncompiled."""
-        return _interpret(self.graph)
+        return interpret(self.graph)
 
 
 Pass = Callable[[Program], Program]
@@ -67,5 +67,5 @@ def _graphs(graph: fx.Graph) -> Iterator[fx.Graph]:
     yield graph
 
 
-def _interpret(graph: fx.Graph) -> Callable[..., list[Any]]:
-    return fx.GraphModule({}, clone(graph, _interpret)).forward
+def interpret(graph: fx.Graph) -> Callable[..., list[Any]]:
+    return fx.GraphModule({}, clone(graph, interpret)).forward

@@ -1,4 +1,4 @@
-"""Several projections of one input, as one product."""
+"""A product joined with its neighbours, for one launch in place of several."""
 
 from collections.abc import Sequence
 
@@ -13,3 +13,9 @@ from plait.ops.library import op
 def linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     """`linear` of x [rows, K] by two or three weights, side by side. `bias` is for all the columns."""
     return linear(x, torch.cat(list(weights)), bias)
+
+
+@op
+def add_linear(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
+    """`residual + linear(x, ...)`, for x [rows, K], rounded after each of the two."""
+    return residual + linear(x, weight, bias, leaves)

@@ -1,15 +1,15 @@
-"""Joins the projections of one input, such as q, k and v, into one product: fewer launches, and a fuller GPU."""
+"""Joins the projections of one input, such as q, k and v, and a projection with the residual that it is added to."""
 
 import operator
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from plait import kernels, ops
 from plait.fx import Program
-from plait.ops.joined import linears
-from plait.passes.matching import emit, learned, match, movable, value
+from plait.ops.joined import add_linear, linears
+from plait.passes.matching import emit, learned, match, movable, shape, substitute, value
 
 aten = torch.ops.aten
 
@@ -19,10 +19,24 @@ def join_linears(program: Program) -> Program:
     first = {kernel.op: kernel for kernel in reversed(kernels.available(program.target))}
     if linears not in first or first[ops.linear].call.__module__ != first[linears].call.__module__:
         return program
-    return program.rewrite("join_linears", lambda node: _rule(node, program.mesh.size == 1))
+    program = program.rewrite("join_linears", lambda node: _side_by_side(node, program.mesh.size == 1))
+    return program.rewrite("join_linears", _with_residual)
 
 
-def _rule(node: Any, with_gradients: bool) -> str | None:
+def _with_residual(node: Any) -> str | None:
+    if not (terms := match(node, aten.add.Tensor)) or terms[2] != 1:
+        return None
+    for product, residual in (terms[1], terms[0]), terms[:2]:
+        if (args := match(product, ops.linear)) and len(product.users) == 1 and movable([product, node]):
+            apart = isinstance(residual, fx.Node) and residual is not product and isinstance(value(residual), Tensor)
+            if apart and len(shape(node)) == 2 and shape(residual) == shape(product):
+                if len({value(x).dtype for x in (residual, *args[:2])}) == 1:
+                    substitute(node, add_linear, [residual, *args])
+                    return "a linear and the sum after it -> add_linear"
+    return None
+
+
+def _side_by_side(node: Any, with_gradients: bool) -> str | None:
     if not (args := match(node, ops.linear)) or value(x := args[0]).ndim != 2:
         return None
 

@@ -16,7 +16,8 @@ from plait.sharding.collectives import collective_of
 
 aten = torch.ops.aten
 
-ACTIVATION_SHARE = 0.5  # of the memory that the arguments and their gradients leave
+# Of the memory that the arguments and their gradients leave. Other programs have a claim to the host's.
+CPU_SHARE, GPU_SHARE = 0.5, 0.7
 _LARGE = 1 << 20  # for every size that varies, so that padding does not count
 _SAVE_NOTHING = aten.add.Tensor, aten.sub.Tensor, aten.to.dtype, aten.neg.default, operator.getitem
 
@@ -25,9 +26,8 @@ def recompute(program: Program, budget: int | None = None) -> Program:
     """`budget` is the bytes that one loop may save. How many trips that allows is decided for each micro-batch."""
     if budget is None:
         used = costs.memory(program)
-        budget = int(
-            ACTIVATION_SHARE * max(program.target.memory(program.mesh.size) - used.arguments - used.gradients, 0)
-        )
+        share = CPU_SHARE if program.target.backend == "cpu" else GPU_SHARE
+        budget = int(share * max(program.target.memory(program.mesh.size) - used.arguments - used.gradients, 0))
 
     def rule(loop: Any) -> str | None:
         if type(loop.target) is not Scan or not loop.args[0] or not learned(loop) or has_effect(loop):

@@ -53,9 +53,10 @@ class Embedded(Engine):
         work = scheduler.next()
         if not work.segments:
             return {}
+        routes: list[np.ndarray] = []
         if runner.ahead > 1 and not work.filling:
             draws = (run.draws[len(run.ids) : len(run.ids) + runner.ahead] for run in work.decoding)
-            drawn, routes = runner.streak(work.segments, work.copies, [[u for _, u in own] for own in draws]), []
+            drawn = runner.streak(work.segments, work.copies, [[u for _, u in own] for own in draws])
         else:
             single, routes = runner(work.segments, work.copies)
             drawn = [([token], [logprob]) for token, logprob in single]

@@ -9,7 +9,7 @@ from plait.kernels.gpu.cut import triton_cut_draw, triton_cut_logprobs, triton_c
 from plait.kernels.gpu.experts import triton_expert_weights, triton_permute, triton_unpermute
 from plait.kernels.gpu.grouped import triton_grouped_linear
 from plait.kernels.gpu.head import triton_head_logprobs, triton_head_merge, triton_head_summaries
-from plait.kernels.gpu.matmul import triton_linear, triton_linear_terms, triton_linears
+from plait.kernels.gpu.matmul import triton_add_linear, triton_linear, triton_linear_terms, triton_linears
 from plait.kernels.gpu.norm import triton_norm_rope, triton_rms_norm
 from plait.kernels.gpu.sample import triton_head_draw, triton_head_logits, triton_head_sample
 from plait.kernels.kernel import Kernel
@@ -35,6 +35,7 @@ def _refuses_attention(q: Tensor, k: Tensor, v: Tensor, *_: object) -> str | Non
 KERNELS: tuple[Kernel, ...] = (
     Kernel(ops.linear, triton_linear, _DTYPES, _refuses_product),
     Kernel(joined.linears, triton_linears, _DTYPES, lambda x, weights, _: _mixed(x, *weights)),
+    Kernel(joined.add_linear, triton_add_linear, _DTYPES, lambda *args: _mixed(*args[:3])),
     Kernel(ops.rms_norm, triton_rms_norm, _DTYPES),
     Kernel(fused.norm_rope, triton_norm_rope, _DTYPES),
     Kernel(fused.rope_attention, triton_rope_attention, _DTYPES, _refuses_attention),

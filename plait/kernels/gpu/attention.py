@@ -18,6 +18,7 @@ from plait.kernels.gpu.norm import gpu_norm_rope, norm_rope_gradients, norm_rope
 from plait.kernels.gpu.operands import is_aligned, operand
 from plait.kernels.gpu.rows import contiguous, dense_rows, store_rows
 from plait.kernels.gpu.segments import (
+    cleared,
     find_block,
     key_range,
     locate_program,
@@ -56,15 +57,21 @@ def _attend(
     common, end = key_range(first, queries_here, offset + shift, GROUP, ROWS, KEYS, STEP)
     if bulk_k is None:
         state = absorb_rows(state, queries, None, cache, where, 0, common, end, scale, PAGE, SIZE, KEYS)
+        rest = common
     else:
-        # The prefix's whole tiles; the one in which it ends, whose rows lie in two places; the segment's own.
-        before, after = offset // KEYS * KEYS, tl.minimum(tl.cdiv(offset, KEYS) * KEYS, common)
-        state = absorb_bulk(state, queries, bulk_k, bulk_v, kv_head * SIZE, where[2], where[2] + before, scale, KEYS)
-        state = absorb_rows(state, queries, None, cache, where, before, after, end, scale, PAGE, SIZE, KEYS, 1)
-        own = start - offset
-        state = absorb_bulk(state, queries, bulk_k, bulk_v, kv_head * SIZE, own + after, own + common, scale, KEYS)
+        # The prefix's whole tiles; the one in which it ends, whose rows lie in two places; the segment's whole ones.
+        before, after = offset // KEYS * KEYS, tl.minimum(tl.cdiv(offset, KEYS) * KEYS, end)
+        rest, bulk = (
+            tl.maximum(tl.minimum(tl.cdiv(end, KEYS), (offset + length) // KEYS) * KEYS, after),
+            (bulk_k, bulk_v, kv_head * SIZE),
+        )
+        state = absorb_bulk(state, queries, None, bulk, where[2], 0, before, before, scale, KEYS)
+        state = absorb_rows(state, queries, positions, cache, where, before, after, end, scale, PAGE, SIZE, KEYS, 1)
+        state = absorb_bulk(
+            state, queries, positions, bulk, start - offset, tl.cdiv(offset, KEYS) * KEYS, common, rest, scale, KEYS
+        )
     peak, total, mixed = absorb_rows(
-        state, queries, positions, cache, where, common, end, end, scale, PAGE, SIZE, KEYS, 1
+        state, queries, positions, cache, where, rest, end, end, scale, PAGE, SIZE, KEYS, 1
     )
 
     store_rows(out + (token * HEADS + head) * SIZE, mixed / total[:, None], real, SIZE)
@@ -80,11 +87,11 @@ def _launch(
     q, k, v, segments, table = dense_rows(q), dense_rows(k), dense_rows(v), segments.contiguous(), dense_rows(table)
     (tokens, heads, size), count = q.shape, len(segments)
     rotation, scale = (contiguous(q_weight), eps, contiguous(cos), contiguous(sin)), math.log2(math.e) / math.sqrt(size)
-    out, group, tuning = q.new_zeros(q.shape), heads // k.shape[1], tuning_for(q, size)
-    if page and tokens <= count and step == 1:
+    out, group, tuning = cleared(q, segments, first, step), heads // k.shape[1], tuning_for(q, size)
+    if page and tokens <= count and step == 1 and group <= tuning.decode.rows:
         decode.attend(q, k, v, rotation, segments, table, page, scale, out)
         return out
-    tile = tuning.decode if page and tokens * group <= count * tuning.decode.rows else tuning.attention
+    tile = tuning.attention
     flat = [x.flatten(1) for x in (k, v)]
     bulk = tuning.bulk and not page and size == padded(size) and len(k) and all(map(is_aligned, flat))
     _attend[(most_blocks(tokens * group, count, tile.rows) * k.shape[1],)](

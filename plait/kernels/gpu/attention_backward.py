@@ -11,6 +11,7 @@ from torch import Tensor
 from plait.kernels.gpu.reduce import dot
 from plait.kernels.gpu.rows import dense_rows, load_rows, store_rows
 from plait.kernels.gpu.segments import (
+    cleared,
     find_block,
     key_range,
     locate_program,
@@ -124,10 +125,11 @@ def gpu_attention_backward(
     """The gradients of q, k and v, given the forward kernel's two results."""
     k, v = dense_rows(k), dense_rows(v)
     (tokens, heads, size), kv_heads, count = q.shape, k.shape[1], len(segments)
-    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    segments = segments.contiguous()
+    dq, dk, dv = cleared(q, segments, first, step), cleared(k, segments), cleared(v, segments)
     shared = (
         grad.contiguous(), q.contiguous(), k, v, log_totals.contiguous(), log_totals.new_empty(tokens, heads),
-        segments.contiguous(), prefixes.contiguous(), size**-0.5, count, k.stride(0), v.stride(0),
+        segments, prefixes.contiguous(), size**-0.5, count, k.stride(0), v.stride(0),
     )  # fmt: skip
     shape = (heads, heads // kv_heads, size, padded(size))
     tuning = tuning_for(q, size)

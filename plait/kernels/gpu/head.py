@@ -38,13 +38,13 @@ _WORD_BLOCK = 8192
 
 @triton.jit
 def _logits(
-    hidden, weight, temperature, rows, words,
+    index, hidden, weight, temperature, rows, words,
     SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """This program's tile of logits [ROWS, WORDS], its rows, and its place along the vocabulary."""
-    down, tile = locate_tile(tl.program_id(0), rows, words, ROWS, WORDS)
+    """Tile `index` of the logits [ROWS, WORDS], its rows, and its place along the vocabulary."""
+    down, tile = locate_tile(index, rows, words, ROWS, WORDS)
     row, word = down * ROWS + tl.arange(0, ROWS), tile * WORDS + tl.arange(0, WORDS)
-    z = subtree(hidden, weight, down * ROWS, tile * WORDS, rows, words, SIZE, SIZE, 0, 1, SIZE, ROWS, WORDS, DEPTH)
+    z = subtree((hidden, down * ROWS, rows, SIZE), (weight, tile * WORDS, words, SIZE), 0, 1, SIZE, ROWS, WORDS, DEPTH)
     z *= (1 / tl.load(temperature + row % rows))[:, None]
     return tl.where(word[None, :] < words, z, NOTHING), row.to(tl.int64), tile
 
@@ -52,23 +52,25 @@ def _logits(
 @triton.jit(do_not_specialize=["rows"])
 def _summarise(
     hidden, weight, temperature, rows, words, targets, kept, summaries,
-    SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
-    z, row, tile = _logits(hidden, weight, temperature, rows, words, SIZE, ROWS, DEPTH)
-    tiles, real = tl.cdiv(words, WORDS), row < rows
-    peak = tl.max(z, 1)
-    mass = tl.exp(z - peak[:, None])
-    place = summaries + row * 3 * tiles + tile
-    tl.store(place, peak, real)
-    tl.store(place + tiles, row_sum(mass), real)
-    tl.store(place + 2 * tiles, row_sum(mass * (z - peak[:, None])), real)
-    word = tile * WORDS + tl.arange(0, WORDS)[None, :]
-    if targets is None:
-        tl.store(kept + row[:, None] * words + word, z, real[:, None] & (word < words))
-    else:
-        target = tl.load(targets + row, real, 0).to(tl.int32)
-        inside = (target >= tile * WORDS) & (target < tile * WORDS + WORDS)
-        tl.store(kept + row, tl.max(tl.where(word == target[:, None], z, NOTHING), 1), real & inside)
+    count = tl.cdiv(rows, ROWS) * tl.cdiv(words, WORDS)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=PERSISTENT):
+        z, row, tile = _logits(index, hidden, weight, temperature, rows, words, SIZE, ROWS, DEPTH)
+        tiles, real = tl.cdiv(words, WORDS), row < rows
+        peak = tl.max(z, 1)
+        mass = tl.exp(z - peak[:, None])
+        place = summaries + row * 3 * tiles + tile
+        tl.store(place, peak, real)
+        tl.store(place + tiles, row_sum(mass), real)
+        tl.store(place + 2 * tiles, row_sum(mass * (z - peak[:, None])), real)
+        word = tile * WORDS + tl.arange(0, WORDS)[None, :]
+        if targets is None:
+            tl.store(kept + row[:, None] * words + word, z, real[:, None] & (word < words))
+        else:
+            target = tl.load(targets + row, real, 0).to(tl.int32)
+            inside = (target >= tile * WORDS) & (target < tile * WORDS + WORDS)
+            tl.store(kept + row, tl.max(tl.where(word == target[:, None], z, NOTHING), 1), real & inside)
 
 
 @triton.jit
@@ -133,16 +135,18 @@ def _normalise(summaries, targets, logprobs, entropies, lses, rows, leaves, leaf
 @triton.jit(do_not_specialize=["rows", "first_word"])
 def _logit_gradient(
     hidden, weight, temperature, rows, words, first_word, leaves, leaf, targets, summaries, grad, out,
-    SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
+    SIZE: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
-    z, row, tile = _logits(hidden, weight, temperature, rows, words, SIZE, ROWS, DEPTH)
-    word, own = tile * WORDS + tl.arange(0, WORDS)[None, :], row[:, None] % rows
-    place = (own * leaves + (first_word + tile * WORDS) // leaf) * 4
-    shifted = z - tl.load(summaries + place)
-    dz = tl.exp(shifted) * (tl.load(grad + place + 1) + tl.load(grad + place + 2) * tl.maximum(1 + shifted, -1e4))
-    dz += tl.where(word == tl.load(targets + own).to(tl.int32) - first_word, tl.load(grad + place + 3), 0.0)
-    dz *= 1 / tl.load(temperature + own)
-    tl.store(out + row[:, None] * words + word, dz, (row[:, None] < rows) & (word < words))
+    count = tl.cdiv(rows, ROWS) * tl.cdiv(words, WORDS)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=PERSISTENT):
+        z, row, tile = _logits(index, hidden, weight, temperature, rows, words, SIZE, ROWS, DEPTH)
+        word, own = tile * WORDS + tl.arange(0, WORDS)[None, :], row[:, None] % rows
+        place = (own * leaves + (first_word + tile * WORDS) // leaf) * 4
+        shifted = z - tl.load(summaries + place)
+        dz = tl.exp(shifted) * (tl.load(grad + place + 1) + tl.load(grad + place + 2) * tl.maximum(1 + shifted, -1e4))
+        dz += tl.where(word == tl.load(targets + own).to(tl.int32) - first_word, tl.load(grad + place + 3), 0.0)
+        dz *= 1 / tl.load(temperature + own)
+        tl.store(out + row[:, None] * words + word, dz, (row[:, None] < rows) & (word < words))
 
 
 def _over_logits(
@@ -155,9 +159,9 @@ def _over_logits(
         return
     tile = tuning.largest(tuning.head, rows, words)
     depth = math.gcd(size, tile.depth)
-    kernel[(triton.cdiv(rows, tile.rows) * triton.cdiv(words, tile.columns),)](
+    kernel[(tuning.programs(tile, triton.cdiv(rows, tile.rows) * triton.cdiv(words, tile.columns)),)](
         operand(hidden, tile.rows, depth, tuning), operand(weight, tile.columns, depth, tuning),
-        temperature.contiguous(), rows, words, *rest, size, tile.rows, depth, **tuning.options(tile),
+        temperature.contiguous(), rows, words, *rest, size, tile.rows, depth, tile.resident > 0, **tuning.options(tile),
     )  # fmt: skip
 
 

@@ -19,137 +19,113 @@ from plait.kernels.gpu.rows import contiguous
 from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
 
-FLAT = 4
-
 
 @triton.jit
 def subtree(
-    x, weight, top, left, m, n, x_stride, weight_stride, first,
-    LEAVES: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    FLAT: tl.constexpr = 4,
+    x, weight, first, LEAVES: tl.constexpr, PART: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """A tile of `x @ weight.T` in float32, over LEAVES leaves of PART elements from `first` on, added `pairwise`."""
-    if LEAVES > FLAT:
-        HALF: tl.constexpr = 4 if LEAVES > 4 else LEAVES // 2
-        total = subtree(
-            x, weight, top, left, m, n, x_stride, weight_stride, first, HALF, PART, ROWS, COLUMNS, DEPTH, FLAT
-        )
-        total += subtree(
-            x, weight, top, left, m, n, x_stride, weight_stride, first + HALF * PART, LEAVES - HALF, PART, ROWS, COLUMNS, DEPTH, FLAT
-        )  # fmt: skip
+    """A tile of `x @ weight.T` in float32, over LEAVES leaves of PART elements from `first` on, added `pairwise`.
+
+    x and weight are each (operand, the tile's first row, rows, stride).
+    """
+    if LEAVES > 4:
+        total = subtree(x, weight, first, 4, PART, ROWS, COLUMNS, DEPTH)
+        total += subtree(x, weight, first + 4 * PART, LEAVES - 4, PART, ROWS, COLUMNS, DEPTH)
     else:
-        # One loop, so that the loads run ahead across leaves. These hold a finished subtree of one leaf and of two.
+        # One loop, so that the loads run ahead across leaves. `one` and `two` hold finished subtrees, and must start as
+        # tensors of their own: Triton does not see `two = one` as a change while both name the same one.
         total = tl.full((ROWS, COLUMNS), 0, tl.float32)
         one, two = tl.full((ROWS, COLUMNS), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
         for k in range(0, LEAVES * PART, DEPTH):
-            a = load_tile(x, top, first + k, m, x_stride, ROWS, DEPTH)
-            b = load_tile(weight, left, first + k, n, weight_stride, COLUMNS, DEPTH)
+            a, b = load_tile(x, first + k, ROWS, DEPTH), load_tile(weight, first + k, COLUMNS, DEPTH)
             total = dot(a, tl.trans(b), total)
-            if LEAVES > 1:  # noqa: SIM102 (this one is decided when compiling)
-                if (k + DEPTH) % PART == 0:
-                    if LEAVES > 2:  # noqa: SIM102
-                        if k + DEPTH == 3 * PART:
-                            two = one
-                    one = tl.where((k + DEPTH) % (2 * PART) == 0, one + total, total)
-                    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+            if LEAVES > 1 and (k + DEPTH) % PART == 0:
+                if LEAVES > 2 and k + DEPTH == 3 * PART:
+                    two = one
+                one = tl.where((k + DEPTH) % (2 * PART) == 0, one + total, total)
+                total = tl.full((ROWS, COLUMNS), 0, tl.float32)
         if LEAVES > 1:
             total = two + one if LEAVES > 2 else one
     return total
 
 
 @triton.jit
-def _tiles(
-    x, weight, bias, out, m, x_stride, weight_stride, BEFORE: tl.constexpr, N: tl.constexpr, TOTAL: tl.constexpr,
-    LEAVES: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    PERSISTENT: tl.constexpr, FLAT: tl.constexpr, done,
-):  # fmt: skip
-    """This program's tiles of one weight, whose N columns stand after BEFORE others. The programs take turns."""
-    programs, count = tl.num_programs(0), tl.cdiv(m, ROWS) * tl.cdiv(N, COLUMNS)
-    index, term = (tl.program_id(0) + programs - done % programs) % programs, tl.program_id(1)
-    for tile in tl.range(index, count, programs, flatten=PERSISTENT):
-        down, across = locate_tile(tile, m, N, ROWS, COLUMNS)
-        total = subtree(
-            x, weight, down * ROWS, across * COLUMNS, m, N, x_stride, weight_stride, term * LEAVES * PART,
-            LEAVES, PART, ROWS, COLUMNS, DEPTH, FLAT,
-        )  # fmt: skip
-        row, column = down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
-        if bias is not None:
-            total += tl.load(bias + BEFORE + column, column < N).to(tl.float32)[None, :]
-        place = out + (term * m + row[:, None].to(tl.int64)) * TOTAL + BEFORE + column[None, :]
-        tl.store(place, total, (row < m)[:, None] & (column < N)[None, :])
-    return done + count
+def _finish(total, bias, residual, out, place, column, inside):
+    """Add the bias and round; then add the residual, as an op of its own would."""
+    if bias is not None:
+        total += tl.load(bias + column).to(tl.float32)
+    if residual is not None:
+        total = total.to(out.dtype.element_ty).to(tl.float32) + tl.load(residual + place, inside).to(tl.float32)
+    tl.store(out + place, total, inside)
 
 
 @triton.jit(do_not_specialize=["m"])
 def _matmul(
-    x, first, second, third, bias, out, m, x_stride, weight_stride,
+    x, first, second, third, bias, residual, out, m, x_stride, weight_stride,
     N1: tl.constexpr, N2: tl.constexpr, N3: tl.constexpr, LEAVES: tl.constexpr, PART: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr, FLAT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PERSISTENT: tl.constexpr,
 ):  # fmt: skip
     """x by up to three weights, side by side. Along the grid's second axis, programs take LEAVES leaves each."""
-    N: tl.constexpr = N1 + N2 + N3
-    done = _tiles(
-        x,
-        first,
-        bias,
-        out,
-        m,
-        x_stride,
-        weight_stride,
-        0,
-        N1,
-        N,
-        LEAVES,
-        PART,
-        ROWS,
-        COLUMNS,
-        DEPTH,
-        PERSISTENT,
-        FLAT,
-        0,
+    programs, term, done = tl.num_programs(0), tl.program_id(1), 0
+    for i in tl.static_range(1 + (N2 > 0) + (N3 > 0)):
+        weight, n, before = (first, second, third)[i], (N1, N2, N3)[i], (0, N1, N1 + N2)[i]
+        count = tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
+        for tile in tl.range(
+            (tl.program_id(0) + programs - done % programs) % programs, count, programs, flatten=PERSISTENT
+        ):
+            down, across = locate_tile(tile, m, n, ROWS, COLUMNS)
+            total = subtree(
+                (x, down * ROWS, m, x_stride), (weight, across * COLUMNS, n, weight_stride), term * LEAVES * PART,
+                LEAVES, PART, ROWS, COLUMNS, DEPTH,
+            )  # fmt: skip
+            row, column = down * ROWS + tl.arange(0, ROWS)[:, None], across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+            place = (term * m + row.to(tl.int64)) * (N1 + N2 + N3) + before + column
+            _finish(total, bias, residual, out, place, before + column % n, (row < m) & (column < n))
+        done += count
+
+
+@triton.jit(do_not_specialize=["m"])
+def _matmul_shelved(
+    x, weight, bias, residual, out, shelves, m, x_stride, weight_stride,
+    N: tl.constexpr, PART: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Eight leaves, in tiles too large for four sums in registers: that of the first four leaves waits in memory.
+
+    It is one loop over all of a program's tiles, which Triton cannot make of nested ones with such a body.
+    """
+    STEPS: tl.constexpr = 8 * PART // DEPTH
+    programs = tl.num_programs(0)
+    total, one, two = (
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+        tl.zeros((ROWS, COLUMNS), tl.float32),
+        tl.zeros((ROWS, COLUMNS), tl.float32),
     )
-    if N2:
-        done = _tiles(
-            x,
-            second,
-            bias,
-            out,
-            m,
-            x_stride,
-            weight_stride,
-            N1,
-            N2,
-            N,
-            LEAVES,
-            PART,
-            ROWS,
-            COLUMNS,
-            DEPTH,
-            PERSISTENT,
-            FLAT,
-            done,
-        )
-    if N3:
-        _tiles(
-            x,
-            third,
-            bias,
-            out,
-            m,
-            x_stride,
-            weight_stride,
-            N1 + N2,
-            N3,
-            N,
-            LEAVES,
-            PART,
-            ROWS,
-            COLUMNS,
-            DEPTH,
-            PERSISTENT,
-            FLAT,
-            done,
-        )
+    tiles = tl.cdiv(tl.cdiv(m, ROWS) * tl.cdiv(N, COLUMNS) - tl.program_id(0), programs)
+    for step in tl.range(tiles * STEPS, disable_licm=True):
+        k = step % STEPS * DEPTH
+        down, across = locate_tile(tl.program_id(0) + step // STEPS * programs, m, N, ROWS, COLUMNS)
+        a = load_tile((x, down * ROWS, m, x_stride), k, ROWS, DEPTH)
+        total = dot(a, tl.trans(load_tile((weight, across * COLUMNS, N, weight_stride), k, COLUMNS, DEPTH)), total)
+        if (k + DEPTH) % PART == 0:
+            leaf = k // PART
+            if leaf % 4 == 2:
+                two = one
+            one = tl.where(leaf % 2 == 1, one + total, total)
+            if leaf % 4 == 3:
+                row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+                shelf, four = shelves + (tl.program_id(0) * ROWS + row) * COLUMNS + column, two + one
+                if leaf == 3:
+                    tl.store(shelf, four)
+                else:
+                    row, column = down * ROWS + row, across * COLUMNS + column
+                    place, inside = row.to(tl.int64) * N + column, (row < m) & (column < N)
+                    _finish(tl.load(shelf) + four, bias, residual, out, place, column % N, inside)
+                one, two = (
+                    tl.zeros((ROWS, COLUMNS), tl.float32),
+                    tl.zeros((ROWS, COLUMNS), tl.float32),
+                )  # frees their registers
+            total = tl.zeros((ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -163,47 +139,52 @@ def _pairwise(terms, size, inside, COUNT: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["m"])
-def _add_terms(terms, bias, out, m, N: tl.constexpr, COUNT: tl.constexpr, ELEMENTS: tl.constexpr):
+def _add_terms(terms, bias, residual, out, m, N: tl.constexpr, COUNT: tl.constexpr, ELEMENTS: tl.constexpr):
     index = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
-    total = _pairwise(terms + index, m * N, index < m * N, COUNT)
-    if bias is not None:
-        total += tl.load(bias + index % N).to(tl.float32)
-    tl.store(out + index, total, index < m * N)
+    inside = index < m * N
+    _finish(_pairwise(terms + index, m * N, inside, COUNT), bias, residual, out, index, index % N, inside)
 
 
 def in_leaves(x: Tensor, leaves: int) -> Tensor:
     """x [rows, K] as kernels read it: `aligned`, with each leaf padded with zeros to a multiple of 16."""
-    part = triton.cdiv(x.shape[1], leaves)
+    part = max(triton.cdiv(x.shape[1], leaves), 1)
     if part % 16 or part * leaves != x.shape[1]:
         x = F.pad(F.pad(x, (0, part * leaves - x.shape[1])).unflatten(1, (leaves, part)), (0, -part % 16)).flatten(1)
     return aligned(x)
 
 
-def matmul(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, leaves: int, dtype: torch.dtype) -> Tensor:
-    """`x @ cat(weights).T + bias`, for up to three weights [N, K]."""
+def matmul(
+    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, leaves: int, dtype: torch.dtype,
+    residual: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """`x @ cat(weights).T + bias`, for up to three weights [N, K]; and then `+ residual`."""
     m, widths, tuning = len(x), [len(weight) for weight in weights], tuning_for(x)
     out = x.new_empty(m, sum(widths), dtype=dtype)
-    if not out.numel() or not x.shape[1]:
-        return out.zero_() if bias is None else out.copy_(bias)
+    if not out.numel():
+        return out
     x, weights = in_leaves(x, leaves), [in_leaves(weight, leaves) for weight in weights]
     if len({weight.stride(0) for weight in weights}) > 1:
         weights = [weight.contiguous() for weight in weights]
-    tile, count = tuning.matmul(m, out.shape[1], leaves)
-    part = x.shape[1] // leaves
-    depth, bias = math.gcd(part, tile.depth), contiguous(bias)
-    tiles = triton.cdiv(m, tile.rows) * sum(triton.cdiv(width, tile.columns) for width in widths)
+    (tile, count), part, absent = tuning.matmul(m, out.shape[1], leaves), x.shape[1] // leaves, 3 - len(weights)
+    depth, addends = math.gcd(part, tile.depth), (contiguous(bias), contiguous(residual))
+    programs = tuning.programs(tile, triton.cdiv(m, tile.rows) * sum(triton.cdiv(n, tile.columns) for n in widths))
+    operands = operand(x, tile.rows, depth, tuning), *(operand(w, tile.columns, depth, tuning) for w in weights)
+    strides, shape = (x.stride(0), weights[0].stride(0)), (part, tile.rows, tile.columns, depth)
+    if tile.resident and leaves == 8 * count:
+        shelves = x.new_empty(programs, tile.rows, tile.columns, dtype=torch.float32)
+        _matmul_shelved[(programs,)](
+            *operands, *addends, out, shelves, m, *strides, *widths, *shape, **tuning.options(tile)
+        )
+        return out
     terms = out if count == 1 else x.new_empty(count, *out.shape, dtype=torch.float32)
-    absent = 3 - len(weights)
-    _matmul[min(tiles, tile.resident * tuning.cores or tiles), count](
-        operand(x, tile.rows, depth, tuning), *(operand(weight, tile.columns, depth, tuning) for weight in weights),
-        *[None] * absent, bias if count == 1 else None, terms, m, x.stride(0), weights[0].stride(0),
-        *widths, *[0] * absent, leaves // count, part, tile.rows, tile.columns, depth, tile.resident > 0 and leaves == 1, FLAT,
-        **tuning.options(tile),
+    _matmul[programs, count](
+        *operands, *[None] * absent, *(addends if count == 1 else (None, None)), terms, m, *strides,
+        *widths, *[0] * absent, leaves // count, *shape, tile.resident > 0 and leaves == count, **tuning.options(tile),
     )  # fmt: skip
     if count > 1:
         tile = tuning.rowwise(512)
         _add_terms[(triton.cdiv(out.numel(), tile.columns),)](
-            terms, bias, out, m, out.shape[1], count, tile.columns, **tuning.options(tile)
+            terms, *addends, out, m, out.shape[1], count, tile.columns, **tuning.options(tile)
         )
     return out
 
@@ -224,6 +205,14 @@ def gpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int, wide
     return matmul(x, [weight], bias, leaves, torch.float32 if wide else x.dtype)
 
 
+@opaque(
+    lambda residual, *_: residual.new_empty(residual.shape),
+    lambda grads, _, __, *args: (grads[0], *_gradients(grads, _, *args)),
+)
+def gpu_add_linear(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
+    return matmul(x, [weight], bias, leaves, x.dtype, residual)
+
+
 @opaque(lambda x, weights, _: x.new_empty(x.shape[0], sum(weight.shape[0] for weight in weights)))
 def gpu_linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
     return matmul(x, weights, bias, 1, x.dtype)
@@ -238,6 +227,10 @@ def triton_linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) ->
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, bias, *weights)):
         return gpu_linear(x, torch.cat(list(weights)), bias, 1)
     return gpu_linears(x, weights, bias)
+
+
+def triton_add_linear(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
+    return gpu_add_linear(residual, x, weight, bias, leaves)
 
 
 def triton_linear_terms(x: Tensor, weight: Tensor, leaves: int, terms: int) -> Tensor:

@@ -17,7 +17,7 @@ from plait.kernels.gpu.tuning import tuning_for
 from plait.kernels.kernel import opaque
 
 # The backward pass has this many programs, each with its own partial sum of the weight's gradient.
-_PARTIALS = 512
+_PARTIALS = 1056
 
 
 @triton.jit

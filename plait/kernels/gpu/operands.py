@@ -29,8 +29,9 @@ def operand(x: Tensor, rows: int, depth: int, tuning: Tuning) -> Tensor | Tensor
 
 
 @triton.jit
-def load_tile(x, top, left, rows, stride, ROWS: tl.constexpr, DEPTH: tl.constexpr):
-    """[ROWS, DEPTH] of an `operand`. Past its last row the values are of no use: zeros, or other rows again."""
+def load_tile(matrix, left, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    """[ROWS, DEPTH] of an (operand, first row, rows, stride). Past the last row come zeros, or other rows again."""
+    x, top, rows, stride = matrix
     if isinstance(x, tl.tensor_descriptor):
         tile = x.load([top, left])
     else:

@@ -33,6 +33,13 @@ def neighbour_sum(x):
 
 
 @triton.jit
+def unit_sum(x):
+    """Sum rows of up to 128 numbers from 0 to 1, each rounded to a multiple of 2⁻²³: whole numbers add in any order."""
+    tl.static_assert(x.shape[1] <= 128)
+    return tl.sum((x + 1).to(tl.int32, bitcast=True) - 0x3F800000, 1).to(tl.float32) * 2.0**-23
+
+
+@triton.jit
 def dot(a, b, total=None):
     """`total + a @ b` in float32, never TF32.
 

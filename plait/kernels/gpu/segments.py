@@ -5,11 +5,14 @@ A rank may have only the queries of the tokens `FIRST`, `FIRST + STEP`, ...; it 
 """
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from plait.kernels.gpu.tuning import tuning_for
 
 
 def most_blocks(items: int, segments: int, block: int) -> int:
@@ -77,3 +80,26 @@ def key_range(first, length, base, GROUP: tl.constexpr, ROWS: tl.constexpr, KEYS
 def packed_rows(position, start, offset, prefix):
     """The rows of the packed axis that hold a segment's keys at `position`."""
     return (position + tl.where(position < offset, prefix, start - offset)).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["count", "rows"], do_not_specialize_on_alignment=["segments"])
+def _clear_gaps(out, segments, count, rows, SIZE: tl.constexpr, FIRST: tl.constexpr, STEP: tl.constexpr):
+    """Program i clears the rows between segments i - 1 and i."""
+    index = tl.program_id(0)
+    start, length = tl.load(segments + 3 * index - 3, index > 0, 0), tl.load(segments + 3 * index - 2, index > 0, 0)
+    following = tl.load(segments + 3 * index, index < count, rows * STEP)
+    top, gap, _ = own_queries(start + length, following - start - length, FIRST, STEP)
+    stop = tl.minimum(top + gap, rows).to(tl.int64) * SIZE
+    for first in range(top.to(tl.int64) * SIZE, stop, 2048):
+        place = first + tl.arange(0, 2048)
+        tl.store(out + place, 0.0, place < stop)
+
+
+def cleared(like: Tensor, segments: Tensor, first: int = 0, step: int = 1) -> Tensor:
+    """A new tensor [tokens, heads, size] with zeros in its padding, for a kernel that writes all other rows."""
+    out, tuning = like.new_empty(like.shape), tuning_for(like)
+    _clear_gaps[(len(segments) + 1,)](
+        out, segments, len(segments), len(out), out.shape[1] * out.shape[2], first, step,
+        **tuning.options(tuning.rowwise(2048)),
+    )  # fmt: skip
+    return out

@@ -33,17 +33,16 @@ class Tuning:
     grouped: tuple[Tile, ...]
     attention: Tile  # queries × keys; the number of keys is part of the reduction order
     decode: Tile  # the same, where segments are short
-    shared: Tile  # the same, where neighbours in decode read their prompt together
     query_gradient: Tile  # queries × keys
     key_gradient: Tile  # keys × queries
     elements: int = 2048  # for each program of a kernel that works row by row
-    long_keys: int = 1024  # for shorter sequences, decode does not look for shared prompts
+    bundles: float = 1  # decode bundles sequences until it has about this many programs for each core
+    transposed: bool = False
     bulk: bool = False  # whether there is a copy engine for tiles
     backend: dict[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        keys = {tile.columns for tile in (self.attention, self.decode, self.shared)}
-        assert len(keys) == 1, "decode and training must visit keys in the same tiles"
+        assert self.attention.columns == self.decode.columns, "decode and training must visit keys in the same tiles"
 
     def largest(self, tiles: Sequence[Tile], rows: int, columns: int) -> Tile:
         """The first of `tiles` that keeps the chip busy on a result [rows, columns], or else the last."""
@@ -53,8 +52,14 @@ class Tuning:
         """A tile, and among how many programs its leaves are shared: that is no other order, so any batch may do it."""
         shares = [leaves // each for each in (leaves, 4, 2, 1) if leaves % each == 0]
         # The widest tile leaves no registers for a finished subtree.
-        plans = [(tile, n) for tile in self.matmuls for n in shares if tile.columns <= 128 or leaves == 1]
-        return next((plan for plan in plans if self._busy(plan[0], rows, columns * plan[1])), plans[-1])
+        plans = [(tile, n) for n in shares for tile in self.matmuls if tile.columns <= 128 or leaves == 1]
+        return next(
+            (plan for plan in plans if self._busy(plan[0], max(rows, self.matmuls[-1].rows), columns * plan[1])),
+            plans[-1],
+        )
+
+    def programs(self, tile: Tile, tiles: int) -> int:
+        return min(tiles, tile.resident * self.cores or tiles)
 
     def _busy(self, tile: Tile, rows: int, columns: int) -> bool:
         return tile.rows <= rows and rows * columns >= 0.7 * self.cores * tile.rows * tile.columns
@@ -77,21 +82,25 @@ TABLE = {
         grouped=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(32, 128, 4, 4), Tile(32, 32, 4, 6)),
         attention=Tile(128, 64, 8, 3),
         decode=Tile(16, 64, 4, 3),
-        shared=Tile(64, 64, 4, 3),
         query_gradient=Tile(128, 32, 8, 3),
         key_gradient=Tile(128, 32, 8, 3),
     ),
     # With fewer than 64 rows or 4 warps, Triton would leave `wgmma` for `mma`.
     Target("cuda", "sm_90"): Tuning(
         cores=132,
-        matmuls=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 4), Tile(128, 64, 8, 6), Tile(64, 32, 4, 8)),
-        head=(Tile(128, 128, 4, 3), Tile(64, 128, 4, 4)),
+        matmuls=(
+            Tile(128, 256, 8, 3, resident=1),
+            Tile(128, 128, 8, 5, resident=1),
+            Tile(64, 128, 4, 4, 128),
+            Tile(64, 64, 4, 6, 128),
+            Tile(64, 32, 4, 6, 128),
+        ),
+        head=(Tile(256, 128, 8, 3), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4)),
         grouped=(Tile(128, 256, 8, 3), Tile(128, 128, 8, 3), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
-        attention=Tile(128, 64, 8, 3),
-        decode=Tile(64, 64, 4, 3),
-        shared=Tile(64, 64, 4, 4),
+        attention=Tile(128, 128, 8, 3),
+        decode=Tile(16, 128, 4, 3),
         query_gradient=Tile(128, 64, 8, 3),
-        key_gradient=Tile(128, 32, 8, 3),
+        key_gradient=Tile(64, 32, 4, 3),
         bulk=True,
     ),
     # Unless it is pinned, the shape of the `mfma` instruction follows the tile's.
@@ -102,7 +111,6 @@ TABLE = {
         grouped=(Tile(128, 256, 8, 2), Tile(128, 128, 4, 2), Tile(32, 128, 4, 2), Tile(32, 32, 4, 2)),
         attention=Tile(128, 64, 4, 1),
         decode=Tile(16, 64, 4, 1),
-        shared=Tile(64, 64, 4, 1),
         query_gradient=Tile(64, 32, 4, 1),
         key_gradient=Tile(64, 32, 4, 1),
         backend={"matrix_instr_nonkdim": 16, "kpack": 1},
@@ -117,7 +125,6 @@ CONSERVATIVE = Tuning(
     grouped=(Tile(64, 128, 8, 2, 32),),
     attention=Tile(32, 32, 4, 1),
     decode=Tile(32, 32, 4, 1),
-    shared=Tile(32, 32, 4, 1),
     query_gradient=Tile(32, 16, 4, 1),
     key_gradient=Tile(32, 16, 4, 1),
 )
@@ -130,11 +137,11 @@ INTERPRETER = Tuning(
     grouped=(Tile(64, 128, 1, 1), Tile(16, 128, 1, 1)),
     attention=Tile(64, 32, 1, 1),
     decode=Tile(16, 32, 1, 1),
-    shared=Tile(16, 32, 1, 1),
     query_gradient=Tile(64, 32, 1, 1),
     key_gradient=Tile(32, 64, 1, 1),
     elements=16384,
-    long_keys=64,
+    bundles=0.5,
+    transposed=True,
 )
 
 

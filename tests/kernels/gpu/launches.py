@@ -6,6 +6,7 @@
 import json
 import re
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,11 +14,22 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from plait.kernels.gpu import KERNELS, cut, tuning
+from plait.kernels.gpu import KERNELS, cut, head, tuning
 from plait.target import Target
 
 CALLS = {kernel.name.removeprefix("triton_"): kernel.call for kernel in KERNELS}
 WIDTH, WORDS, HEADS, KV_HEADS = 2048, 151_936, 16, 8  # Qwen3-1.7B
+
+
+@contextmanager
+def without_products():
+    """The vendor's matmuls allocate their results and compute nothing."""
+    with (
+        mock.patch.object(torch.Tensor, "__matmul__", lambda a, b: a.new_empty(len(a), b.shape[1])),
+        mock.patch.object(torch.Tensor, "addmm_", lambda *args, **options: None),
+        mock.patch.object(head, "_accumulate", lambda *args: None),
+    ):
+        yield
 
 
 def run_all(tokens, decodes, dtype, size):
@@ -34,27 +46,28 @@ def run_all(tokens, decodes, dtype, size):
     def rotation(rows):
         return 1e-6, new(rows, size // 2, dtype=torch.float32), new(rows, size // 2, dtype=torch.float32)
 
-    x, head, norm, count = new(tokens, WIDTH), new(WORDS, WIDTH), new(size), tokens // 100
+    x, words, norm, count = new(tokens, WIDTH), new(WORDS, WIDTH), new(size), tokens // 100
     train("linear", x, new(6144, WIDTH), None, 1)
-    CALLS["linear"](new(tokens, 6144), new(WIDTH, 6144), new(WIDTH), 8)
+    CALLS["add_linear"](x, new(tokens, 6144), new(WIDTH, 6144), new(WIDTH), 8)
     train("rms_norm", x, new(WIDTH), 1e-6)
     q, k = new(tokens, HEADS, size), new(tokens, KV_HEADS, size)
     layout = new(count, 3, dtype=torch.int32), new(count, dtype=torch.int32)
     train("rope_attention", q, k, k, norm, norm, *rotation(tokens), *layout)
     train("dealt_rope_attention", q, k, k, norm, *rotation(tokens), *layout, 1, 2)
     CALLS["linear_terms"](new(tokens, 1536), new(WIDTH, 1536), 2, 1)
-    train("head_logprobs", x, head, new(tokens, 1, dtype=torch.float32), new(tokens, 1, dtype=torch.int64))
+    train("head_logprobs", x, words, new(tokens, 1, dtype=torch.float32), new(tokens, 1, dtype=torch.int64))
 
     cache = new(4096, 16, KV_HEADS, size)
     for rows, segments in [(tokens, count), *((rows, rows) for rows in decodes)]:
         layout = new(segments, 3, dtype=torch.int32), new(segments, count, dtype=torch.int32)
         CALLS["paged_rope_attention"](new(rows, HEADS, size), cache, cache, norm, *rotation(rows), *layout)
     for rows in decodes:
-        CALLS["linear"](new(rows, WIDTH), new(6144, WIDTH), None, 1)
-        CALLS["linear"](new(rows, WIDTH), new(1024, WIDTH), None, 1)
+        with torch.no_grad():
+            CALLS["linears"](new(rows, WIDTH), [new(2048, WIDTH), new(1024, WIDTH), new(1024, WIDTH)], None)
+        CALLS["linear"](new(rows, 6144), new(WIDTH, 6144), None, 8)
         CALLS["norm_rope"](new(rows, KV_HEADS, size), norm, *rotation(rows))
         uniform = new(rows, dtype=torch.float64)
-        CALLS["head_sample"](new(rows, WIDTH), head, new(rows, 1, dtype=torch.float32), uniform)
+        CALLS["head_sample"](new(rows, WIDTH), words, new(rows, 1, dtype=torch.float32), uniform)
         z, floats = new(rows, WORDS, dtype=torch.float32), torch.empty(rows, 5)
         cut.PARTS.sift(z, floats[:, :2], uniform)
         cut.PARTS.slopes(z, new(rows, 1, dtype=torch.int64), floats, dtype)
@@ -88,6 +101,7 @@ def build(target, dtype, size):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(tuning, "_target", lambda _: target),
+        without_products(),
     ):
         run_all(4096, [16, 192], dtype, size)
         run_experts(4096, [2, 192], dtype)

@@ -6,6 +6,7 @@ import torch
 from plait import ops
 from plait.kernels.gpu import head, norm
 from plait.ops import fused
+from tests.kernels.gpu.launches import without_products
 from tests.kernels.reference import assert_matches, assert_same_bits, peak_bytes, randn, strided
 from tests.kernels.test_head import inputs
 
@@ -35,7 +36,7 @@ def test_training_needs_under_a_gibibyte_for_what_would_be_24_of_logits(kernels,
     monkeypatch.setattr(torch.Tensor, "zero_", lambda x: x)
     rows = 43_000
     hidden, weight = (torch.empty(n, 2048, dtype=torch.bfloat16, requires_grad=True) for n in (rows, 151_936))
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with without_products(), torch.profiler.profile(profile_memory=True) as profile:
         outputs = kernels[fused.head_logprobs](
             hidden, weight, torch.ones(rows, 1), torch.zeros(rows, 1, dtype=torch.int64)
         )
