@@ -30,7 +30,7 @@ def test_leaves_add_pairwise_and_the_bias_comes_last(kernels, leaves):
     assert_same_bits(kernels[ops.linear](x, weight, bias, leaves), ops.pairwise(torch.add, parts) + bias)
 
 
-@pytest.mark.parametrize("leaves", [1, 4])
+@pytest.mark.parametrize("leaves", [1, 4, 8])
 def test_a_row_does_not_depend_on_its_batch(kernels, dtype, leaves):
     # On a GPU, enough rows to reach every tile of the table.
     rows, outer = (4100, 2048) if torch.cuda.is_available() else (150, 140)
@@ -51,6 +51,16 @@ def test_joined_weights_give_the_bits_that_each_gives_alone(kernels, dtype, rows
     for learning in (True, False):
         with torch.set_grad_enabled(learning):
             assert_same_bits(kernels[joined.linears](x, weights, bias), torch.cat(alone, 1))
+
+
+@pytest.mark.parametrize(("rows", "leaves"), [(3, 8), (70, 1), (130, 8)])
+def test_a_residual_is_added_to_the_rounded_product(kernels, dtype, rows, leaves):
+    if joined.add_linear not in kernels:
+        pytest.skip("only GPUs join linears")
+    rows *= 30 if torch.cuda.is_available() else 1
+    residual, *args = (randn(*shape, dtype=dtype) for shape in [(rows, 520), (rows, 128), (520, 128), (520,)])
+    out, *_ = assert_matches(kernels, joined.add_linear, residual, *args, leaves)
+    assert_same_bits(out, residual + kernels[ops.linear](*args, leaves))
 
 
 def test_no_rows_give_a_zero_weight_gradient(kernels, dtype):

@@ -145,7 +145,7 @@ def test_a_gpu_joins_the_projections_of_one_input(checkpoint, name):
     (gradient, *args), pipeline = scoring(checkpoint, name), passes.default()[:-1]
     assert "linears" not in calls(lower(gradient, *args, pipeline=pipeline, target="cpu").program)
     program = lower(gradient, *args, pipeline=pipeline, target="cuda:sm_90").program
-    assert [calls(program).count(op) for op in ("linears", "linear")] == [2, 2]
+    assert [calls(program).count(op) for op in ("linears", "add_linear", "linear")] == [2, 2, 0]
     joined = program.interpret()(*tree.tensors(args))
     assert_close(joined, tree.tensors(gradient(*args)), rtol=1e-4, atol=1e-4)
 

@@ -4,7 +4,7 @@ Its state is (peak, total, mixed) for each query, in float32 and base 2. Tiles l
 """
 
 # Triton reads a jit function's annotations as its own types, so Python's have no place there.
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: allow-untyped-defs
 
 import triton
@@ -42,7 +42,8 @@ def _absorb(state, scores, values, scale, ACROSS: tl.constexpr):
 @triton.jit
 def absorb_rows(
     state, queries, positions, cache, where, begin, stop, end, scale,
-    PAGE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr = None, ACROSS: tl.constexpr = False,
+    PAGE: tl.constexpr, SIZE: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr = None,
+    ACROSS: tl.constexpr = False,
 ):  # fmt: skip
     """Add the tiles from `begin` to `stop`. With the queries' `positions`, later keys and those from `end` are masked.
 

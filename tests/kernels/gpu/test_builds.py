@@ -38,17 +38,24 @@ def test_every_tile_of_the_entry_is_built(built, target):
         return {(k["constants"]["ROWS"], k["warps"], k["stages"]) for k in built[target] if k["name"] == name}
 
     entry = TABLE.get(Target.parse(target), CONSERVATIVE)
-    shapes = {(k["constants"]["ROWS"], k["constants"]["COLUMNS"]) for k in built[target] if k["name"] == "_matmul"}
+    shapes = {
+        (k["constants"]["ROWS"], k["constants"]["COLUMNS"])
+        for k in built[target]
+        if "_matmul" in k["name"] and "grouped" not in k["name"]
+    }
     assert shapes == {(t.rows, t.columns) for t in entry.matmuls}
-    assert tiles("_summarise") == {(t.rows, t.warps, t.stages) for t in entry.matmuls if t.columns == 128}
-    assert tiles("_attend") == {(t.rows, t.warps, t.stages) for t in (entry.attention, entry.decode)}
+    assert tiles("_summarise") == {(t.rows, t.warps, t.stages) for t in entry.head}
+    for name, t in ("_attend", entry.attention), ("_decode", entry.decode):
+        assert tiles(name) == {(t.rows, t.warps, t.stages)}
     assert tiles("_query_gradient") and tiles("_key_gradient")
 
 
 @each_target
-@pytest.mark.parametrize("name", ["_matmul", "_grouped_matmul", "_summarise", "_attend"])
-def test_all_tiles_of_a_forward_kernel_use_one_matrix_instruction(built, target, name):
-    kernels = [kernel for kernel in built[target] if kernel["name"] == name]
+@pytest.mark.parametrize("names", ["_matmul _matmul_shelved", "_grouped_matmul", "_summarise", "_attend _decode"])
+def test_all_tiles_of_a_forward_kernel_use_one_matrix_instruction(built, target, names):
+    kernels = [kernel for kernel in built[target] if kernel["name"] in names.split()]
+    if target == "cuda:sm_90":  # its `mma` has `wgmma`'s bits, as the `gpu` tests of attention show
+        kernels = [kernel for kernel in kernels if kernel["name"] != "_decode"]
     assert len(kernels[0]["products"]) == 1
     assert len({(*kernel["products"], *kernel["packing"]) for kernel in kernels}) == 1
 
