@@ -36,6 +36,9 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.layouts
 	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.learning
+	$(BIN)/python -m benchmarks.asynchronous
+	$(BIN)/python -m benchmarks.lora
 	$(BIN)/python -m benchmarks.experts layer
 	$(BIN)/python -m benchmarks.experts dispatch
 

@@ -29,10 +29,10 @@ def _with_residual(node: Any) -> str | None:
     for product, residual in (terms[1], terms[0]), terms[:2]:
         if (args := match(product, ops.linear)) and len(product.users) == 1 and movable([product, node]):
             apart = isinstance(residual, fx.Node) and residual is not product and isinstance(value(residual), Tensor)
-            if apart and len(shape(node)) == 2 and shape(residual) == shape(product):
-                if len({value(x).dtype for x in (residual, *args[:2])}) == 1:
-                    substitute(node, add_linear, [residual, *args])
-                    return "a linear and the sum after it -> add_linear"
+            fits = apart and len(shape(node)) == 2 and shape(residual) == shape(product)
+            if fits and len({value(x).dtype for x in (residual, *args[:2])}) == 1:
+                substitute(node, add_linear, [residual, *args])
+                return "a linear and the sum after it -> add_linear"
     return None
 
 
