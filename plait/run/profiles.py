@@ -20,7 +20,7 @@ from rich.console import Console
 from plait import models, rollout
 from plait.errors import PlaitError
 from plait.fx.summary import Table, flop, size
-from plait.run import files
+from plait.run import files, updates
 from plait.run.commands import announce, ranks
 from plait.run.crew import Crew
 from plait.run.display import Display
@@ -135,7 +135,7 @@ class _Step:
     def update(self) -> None:
         advantages = [[(-1.0) ** i for i in range(self.settings.group_size)]] * len(self.groups)
         with self._phase("update"):
-            self.crew.call(Trainer.step, self.groups, advantages, self.settings.token_budget, False)
+            self.crew.call(updates.learn, self.groups, advantages, self.settings.lr, self.settings.token_budget, False)
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

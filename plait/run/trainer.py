@@ -91,18 +91,6 @@ class Trainer:
         if self.state and self._adapted:  # the merged weights' memory
             heap.trim()
 
-    def step(
-        self, groups: list[rollout.Group], advantages: list[list[float]], token_budget: int | None, keep_all: bool
-    ) -> dict[str, Any]:
-        """If it fails, the state is as it was."""
-        assert self.applied is not None
-        batch = rl.pack(
-            groups, advantages, token_budget=token_budget, keep_all=keep_all, mesh=self.mesh, overlap=self.overlap
-        )
-        scalars = self.apply(batch)
-        self.applied += 1
-        return scalars
-
     def apply(self, batch: Any) -> dict[str, Any]:
         """One update. If it fails, the state is as it was."""
         assert self._saving is None

@@ -13,7 +13,12 @@ COMPARISONS = "logprob_compared", "logprob_mismatch", "logprob_gap", "routing_co
 
 
 def learn(
-    trainer: Trainer, groups: list[rollout.Group], advantages: list[list[float]], rate: float, budget: int, stale: bool
+    trainer: Trainer,
+    groups: list[rollout.Group],
+    advantages: list[list[float]],
+    rate: float,
+    budget: int | None,
+    stale: bool,
 ) -> dict[str, Any]:
     """Give the step's metrics. `stale`: have the weights changed since they sampled?
 
