@@ -233,7 +233,22 @@ def onednn_pack(weight: Tensor) -> Tensor:
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
+
+
+def onednn_pack_filters(filters: Tensor, groups: int, width: int) -> Tensor:
+    """Filters [outputs, inputs, 1, 1] in the layout that oneDNN wants for images of one row of `width` pixels."""
+    image = [1, filters.shape[1] * groups, 1, width]
+    return torch.ops.mkldnn._reorder_convolution_weight(filters, [0, 0], [1, 1], [1, 1], groups, image)
+
+
+def onednn_layout(packed: Tensor) -> bytes:
+    return torch.ops.mkldnn._get_mkldnn_serialized_md(packed).numpy().tobytes()
+
+
+def onednn_convolve(images: Tensor, filters: Tensor, groups: int) -> Tensor:
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return convolve(images, filters, None, [0, 0], [1, 1], [1, 1], groups, "none", [], "")
 
 
 def flash_attention_backward(

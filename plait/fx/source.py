@@ -12,7 +12,7 @@ import torch
 _PLAIT = Path(__file__).parents[1]
 _COMPILER = (
     *(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, _PLAIT / "fx", _PLAIT / "ops")),
-    *(str(_PLAIT / name) for name in ("torch_private.py", "tree.py")),
+    *(str(_PLAIT / name) for name in ("torch_private.py", "tree.py", "models/projection.py")),
 )
 
 

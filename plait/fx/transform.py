@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait import heap
 from plait.errors import PlaitError
 from plait.fx.compile import compile_graph
 from plait.fx.donation import donate
@@ -75,10 +76,11 @@ class Jitted:
         log.info("Compiling %s", self.name, extra={"compiling": True})
         started = time.perf_counter()
         try:
-            traced, lowered = self._lower(call, self.target, mesh_of(call.arguments), call.layouts)
-            lowered.program.mesh.connect()
-            self.programs.append((traced, compile_graph(lowered.program.graph)))
-            return _run(*self.programs[-1], call)
+            with heap.growing():
+                traced, lowered = self._lower(call, self.target, mesh_of(call.arguments), call.layouts)
+                lowered.program.mesh.connect()
+                self.programs.append((traced, compile_graph(lowered.program.graph)))
+                return _run(*self.programs[-1], call)
         finally:
             log.info(
                 "The first call of %s took %.1f s", self.name, time.perf_counter() - started, extra={"compiling": False}

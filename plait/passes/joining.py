@@ -15,12 +15,13 @@ aten = torch.ops.aten
 
 
 def join_linears(program: Program) -> Program:
-    """It leaves alone a user's own kernel for `linear`; and on a mesh a gradient, whose weights are gathered again."""
+    """It leaves alone a user's own kernel for `linear`; and a gradient on a mesh or a CPU, for the memory's sake."""
     first = {kernel.op: kernel for kernel in reversed(kernels.available(program.target))}
     if linears not in first or first[ops.linear].call.__module__ != first[linears].call.__module__:
         return program
-    program = program.rewrite("join_linears", lambda node: _side_by_side(node, program.mesh.size == 1))
-    return program.rewrite("join_linears", _with_residual)
+    with_gradients = program.mesh.size == 1 and program.target.backend != "cpu"
+    program = program.rewrite("join_linears", lambda node: _side_by_side(node, with_gradients))
+    return program.rewrite("join_linears", _with_residual) if add_linear in first else program
 
 
 def _with_residual(node: Any) -> str | None:

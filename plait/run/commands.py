@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from plait import heap
 from plait.errors import PlaitError
 from plait.launch import launched
 from plait.run.data import Data, load_data
@@ -61,10 +62,12 @@ def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]
         held_out = _checked(settings.eval_data, rewards) if settings.eval_data else None
         with Folder(settings).hold() as folder:
             folder.check(data=data.fingerprint(), eval_data=held_out.fingerprint() if held_out else None)
-            sampler = _sampler(settings, rewards, display, crew)
-            from plait.run.loop import Run
+            with heap.growing():
+                sampler = _sampler(settings, rewards, display, crew)
+                from plait.run.loop import Run
 
-            with closing(Run(settings, data, held_out, sampler, folder, signals)) as run:
+                run = Run(settings, data, held_out, sampler, folder, signals)
+            with closing(run):
                 yield run
 
 
@@ -137,6 +140,7 @@ def ranks(settings: EvalSettings, display: Display) -> Iterator[tuple[Signals, C
         yield signals, crew
 
 
+@heap.growing()
 def _sampler(
     settings: EvalSettings,
     rewards: Rewards | None,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import lora, models, rl, rollout
+from plait import heap, lora, models, rl, rollout
 from plait.errors import PlaitError
-from plait.run import checkpoints, engines, heap, layouts
+from plait.run import checkpoints, engines, layouts
 from plait.run.recipe import recipe
 from plait.run.settings import OVERLAP, EvalSettings, Settings
 from plait.sharding import world
@@ -57,6 +57,7 @@ class Trainer:
             self.mesh.everyone.together(read)
             params = lora.init(model, shape, settings.seed, mesh=self.mesh)
         else:
+            heap.retain(True)
             self.load()
             params = self.state.params
             self.reference = model.cast(params) if settings.beta else None
@@ -136,3 +137,5 @@ class Trainer:
     def close(self) -> None:
         self.drop_saving()
         self.engine.close()
+        if self.update:
+            heap.retain(False)

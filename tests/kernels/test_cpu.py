@@ -7,8 +7,8 @@ import torch
 
 from plait import kernels as all_kernels
 from plait import ops
-from plait.kernels.cpu import attention, head, matmul, memory, tiles
-from plait.ops import fused
+from plait.kernels.cpu import attention, head, matmul, memory, methods, tiles
+from plait.ops import fused, joined
 from tests.kernels.reference import assert_close, assert_matches, assert_same_bits, peak_bytes, randn
 from tests.kernels.test_attention import Batch
 from tests.kernels.test_head import inputs
@@ -28,15 +28,34 @@ def test_a_row_has_the_same_bits_in_any_batch_packed_or_not(outer, inner, leaves
     whole, packed = matmul.onednn_linear(x, weight, None, leaves), all_kernels.constant(weight)
     for rows, form in itertools.product([*range(1, 20), 64, 255, 700], (weight, packed)):
         assert_same_bits(matmul.onednn_linear(x[:rows], form, None, leaves), whole[:rows])
-    assert len(packed.packed) == leaves
+    assert len(packed.packed) == 1
+    parts = [
+        matmul.onednn_linear(a, b, None, 1) for a, b in zip(x.chunk(leaves, 1), weight.chunk(leaves, 1), strict=True)
+    ]
+    assert_same_bits(ops.pairwise(torch.add, parts), whole)
+
+
+@torch.no_grad()
+def test_constant_weights_are_packed_together_for_each_set_of_neighbours(kernels):
+    x, (q, k, other) = torch.randn(5, 64), (all_kernels.constant(torch.randn(48, 64)) for _ in range(3))
+    for weights in [q, k], [q, other], [q, k]:
+        alone = [kernels[ops.linear](x, weight.clone(), None, 1) for weight in weights]
+        assert_same_bits(kernels[joined.linears](x, weights, None), torch.cat(alone, 1))
+    assert len(q.packed) == 2 and not k.packed
 
 
 def test_a_library_that_is_not_invariant_is_noticed_and_avoided(monkeypatch):
     def drifting(x, weight):
         return torch.nn.functional.linear(x, weight.to_dense()) * (1 + 2**-23 * (len(x) < 4))
 
-    monkeypatch.setattr(matmul.torch_private, "onednn_linear", drifting)
-    monkeypatch.setattr(matmul, "_method", matmul._method.__wrapped__)
+    def drifting_convolution(images, *args):
+        return convolve(images, *args) * (1 + 2**-23 * (images.shape[-1] < 8))
+
+    convolve = methods.torch_private.onednn_convolve
+    monkeypatch.setattr(methods.torch_private, "onednn_linear", drifting)
+    monkeypatch.setattr(methods.torch_private, "onednn_convolve", drifting_convolution)
+    monkeypatch.setattr(methods, "_standard", methods._standard.__wrapped__)
+    monkeypatch.setattr(matmul, "fastest", methods.fastest.__wrapped__)
     x, weight = torch.randn(70, 33), torch.randn(21, 33)
     whole = matmul.onednn_linear(x, weight, None, 1)
     assert_close(whole, x.double() @ weight.double().T, torch.float32)

@@ -8,7 +8,7 @@ from tests.kernels.reference import assert_matches, assert_same_bits, randn, str
 
 @pytest.mark.parametrize(
     ("batch", "inner", "outer", "leaves", "biased"),
-    [((), 7, 5, 1, True), ((2, 35), 192, 130, 1, False), ((600,), 40, 129, 2, True), ((3,), 210, 17, 3, False)],
+    [((), 7, 5, 1, True), ((2, 35), 192, 130, 1, False), ((600,), 40, 129, 2, True), ((3,), 211, 17, 3, False)],
 )
 def test_values_and_gradients_match_float64(kernels, dtype, batch, inner, outer, leaves, biased):
     x, weight = randn(*batch, inner, dtype=dtype), randn(outer, inner, dtype=dtype)
@@ -43,8 +43,6 @@ def test_a_row_does_not_depend_on_its_batch(kernels, dtype, leaves):
 
 @pytest.mark.parametrize(("rows", "widths"), [(3, (130, 17, 40)), (140, (200, 129))])
 def test_joined_weights_give_the_bits_that_each_gives_alone(kernels, dtype, rows, widths):
-    if joined.linears not in kernels:
-        pytest.skip("only GPUs join linears")
     x, bias = randn(rows, 72, dtype=dtype), randn(sum(widths), dtype=dtype)
     weights = [randn(width, 72, dtype=dtype) for width in widths]
     alone = [kernels[ops.linear](x, w, b, 1) for w, b in zip(weights, bias.split(widths), strict=True)]
@@ -56,7 +54,7 @@ def test_joined_weights_give_the_bits_that_each_gives_alone(kernels, dtype, rows
 @pytest.mark.parametrize(("rows", "leaves"), [(3, 8), (70, 1), (130, 8)])
 def test_a_residual_is_added_to_the_rounded_product(kernels, dtype, rows, leaves):
     if joined.add_linear not in kernels:
-        pytest.skip("only GPUs join linears")
+        pytest.skip("only GPUs add the residual in the product")
     rows *= 30 if torch.cuda.is_available() else 1
     residual, *args = (randn(*shape, dtype=dtype) for shape in [(rows, 520), (rows, 128), (520, 128), (520,)])
     out, *_ = assert_matches(kernels, joined.add_linear, residual, *args, leaves)

@@ -127,7 +127,7 @@ def test_a_map_whose_result_is_needed_before_the_next_stays_apart():
     [
         ("cpu", ["cpu_rope_attention", "onednn_linear", "cpu_rms_norm", "cpu_head_logprobs"]),
         *(
-            (gpu, ["triton_rope_attention", "triton_linear", "triton_head_logprobs"])
+            (gpu, ["triton_rope_attention", "triton_linears", "triton_add_linear", "triton_head_logprobs"])
             for gpu in ("cuda:sm_90", "rocm:gfx942")
         ),
     ],

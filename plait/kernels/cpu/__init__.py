@@ -5,12 +5,13 @@ import torch
 from plait import ops
 from plait.kernels.cpu import attention, cut, experts, head, matmul, norm
 from plait.kernels.kernel import Kernel
-from plait.ops import fused, partial
+from plait.ops import fused, joined, partial
 
 KERNELS = tuple(
     Kernel(op, call, (torch.float32,))
     for op, call in (
         (ops.linear, matmul.onednn_linear),
+        (joined.linears, matmul.onednn_linears),
         (ops.rms_norm, norm.cpu_rms_norm),
         (fused.norm_rope, norm.cpu_norm_rope),
         (fused.rope_attention, attention.cpu_rope_attention),

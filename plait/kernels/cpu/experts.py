@@ -88,7 +88,7 @@ def _cpu_grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     matrix.packed = getattr(weight, "packed", None)  # type: ignore[attr-defined]
     out = empty(len(x), outputs)
     for expert, rows in _groups(counts):
-        out[rows] = multiply(x[rows], matrix, 0, expert * outputs, outputs)
+        out[rows] = multiply(x[rows], matrix, expert * outputs, (expert + 1) * outputs)
     return out
 
 

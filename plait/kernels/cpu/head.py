@@ -19,7 +19,7 @@ def _spans(size: int, step: int) -> Iterator[slice]:
 
 
 def _logits(hidden: Tensor, weight: Tensor, temperature: Tensor, words: slice) -> Tensor:
-    return multiply(hidden, weight, 0, words.start, words.stop - words.start).div_(temperature)
+    return multiply(hidden, weight, words.start, words.stop).div_(temperature)
 
 
 def _summarise(logits: Tensor, summary: Tensor, moment: bool) -> None:

@@ -1,81 +1,15 @@
-"""A matmul in which a result's bits depend on neither the other rows nor, as ranks share them, the other columns.
+"""`linear` and its kin on the CPU, and the packed copies of weights that do not change."""
 
-No CPU library promises that, so each way to multiply is tried on this machine, once for each shape of weight.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait import ops, torch_private
+from plait import ops
+from plait.kernels.cpu.methods import fastest
 from plait.kernels.kernel import opaque
-
-PROBED_ROWS = (1, 2, 3, 5, 8, 13, 32, 57, 130)
-BLOCK_ROWS, BLOCK_COLUMNS = 32, 256
-
-
-class Method(NamedTuple):
-    """`multiply(x, prepare(weight))` is `x @ weight.T`; `pack` is a slower `prepare` for a weight in frequent use."""
-
-    multiply: Callable[[Tensor, Any], Tensor]
-    prepare: Callable[[Tensor], Any]
-    pack: Callable[[Tensor], Any]
-
-
-def _onednn(x: Tensor, weight: Tensor) -> Tensor:
-    if len(x) == 1:  # a single row would take the matrix-vector path
-        return _onednn(x.repeat(2, 1), weight)[:1]
-    return torch_private.onednn_linear(x.contiguous(), weight)
-
-
-def _onednn_pack(weight: Tensor) -> Tensor:
-    return torch_private.onednn_pack(weight.contiguous())
-
-
-def _in_blocks(x: Tensor, weight: Tensor) -> Tensor:
-    blocks = F.pad(x, (0, 0, 0, -len(x) % BLOCK_ROWS)).split(BLOCK_ROWS)
-    return torch.cat([F.linear(block, weight) for block in blocks])[: len(x)]
-
-
-ONEDNN = Method(_onednn, Tensor.contiguous, _onednn_pack)
-ONEDNN_PACKED = Method(_onednn, _onednn_pack, _onednn_pack)
-BLOCKS = Method(_in_blocks, Tensor.contiguous, Tensor.contiguous)  # every call has the same shape
-
-
-def _in_columns(method: Method) -> Method:
-    """`method` on weights of one height."""
-
-    def prepare(weight: Tensor) -> tuple[int, list[Any]]:
-        blocks = F.pad(weight, (0, 0, 0, -len(weight) % BLOCK_COLUMNS)).split(BLOCK_COLUMNS)
-        return len(weight), [method.pack(block) for block in blocks]
-
-    def multiply(x: Tensor, weight: tuple[int, list[Any]]) -> Tensor:
-        return torch.cat([method.multiply(x, block) for block in weight[1]], 1)[:, : weight[0]].contiguous()
-
-    return Method(multiply, prepare, prepare)
-
-
-def agrees(method: Method, standard: Method, outputs: int, inputs: int) -> bool:
-    """Whether `method` gives, for any number of rows, the bits that `standard` gives for many."""
-    generator = torch.Generator().manual_seed(0)
-    x, weight = (torch.rand(rows, inputs, generator=generator) - 0.5 for rows in (520, outputs))
-    whole, plain, packed = standard.multiply(x, standard.prepare(weight)), method.prepare(weight), method.pack(weight)
-    trials = [(len(x), plain), *((rows, form) for rows in PROBED_ROWS for form in (plain, packed))]
-    return all(torch.equal(method.multiply(x[-rows:], form), whole[-rows:]) for rows, form in trials)
-
-
-@functools.cache
-def _method(outputs: int, inputs: int, threads: int) -> Method:
-    """The fastest that has the bits of a standard, which follows from the number of inputs alone."""
-    candidates = (ONEDNN, ONEDNN_PACKED) if torch.backends.mkldnn.is_available() else ()
-    if outputs == BLOCK_COLUMNS:
-        return next((method for method in candidates if agrees(method, method, outputs, inputs)), BLOCKS)
-    standard = _in_columns(_method(BLOCK_COLUMNS, inputs, threads))
-    return next((method for method in (*candidates, BLOCKS) if agrees(method, standard, outputs, inputs)), standard)
 
 
 def constant(weight: Tensor) -> Tensor:
@@ -92,18 +26,23 @@ def frugal(weight: Tensor) -> Tensor:
     return alias
 
 
-def multiply(x: Tensor, weight: Tensor, dim: int, start: int, length: int) -> Tensor:
-    """`x @ weight.narrow(dim, start, length).T`, for x [rows, inputs]."""
-    packed, key = getattr(weight, "packed", None), (dim, start, length)
+def multiply(x: Tensor, weight: Tensor, start: int, stop: int, leaves: int = 1) -> Tensor:
+    """`x @ weight[start:stop].T` for x [rows, inputs]; or side by side, that of each leaf of the inputs."""
+    return _kept(x, weight, (start, stop, leaves), lambda: weight[start:stop], leaves)
+
+
+def _kept(x: Tensor, owner: Tensor, key: Hashable, matrix: Callable[[], Tensor], leaves: int) -> Tensor:
+    """If `owner` is `constant`, `matrix()` is packed once, and kept on it under `key`."""
+    packed = getattr(owner, "packed", None)
     if packed is not None and key in packed:
-        method, part = packed[key]
+        method, weight = packed[key]
     else:
-        part = weight.narrow(dim, start, length)
-        method = _method(*part.shape, torch.get_num_threads())
-        part = method.prepare(part) if packed is None else method.pack(part)
+        weight = matrix()
+        method = fastest(*weight.shape, leaves, torch.get_num_threads())
+        weight = method.prepare(weight) if packed is None else method.pack(weight)
         if packed is not None:
-            packed[key] = method, part
-    return method.multiply(x, part)
+            packed[key] = method, weight
+    return method.multiply(x, weight)
 
 
 def _gradient(grads: Any, outputs: Any, x: Tensor, weight: Tensor, leaves: int, terms: int) -> tuple[Tensor, Tensor]:
@@ -118,10 +57,20 @@ def _gradient(grads: Any, outputs: Any, x: Tensor, weight: Tensor, leaves: int, 
 def _onednn_linear(x: Tensor, weight: Tensor, leaves: int, terms: int) -> Tensor:
     if not x.numel() or not weight.numel():
         return x.new_zeros(len(x), terms * len(weight))
-    parts = x.chunk(leaves * terms, 1)
-    products = [multiply(part, weight, 1, i * parts[0].shape[1], part.shape[1]) for i, part in enumerate(parts)]
-    sums = [ops.pairwise(Tensor.add_, products[i : i + leaves]) for i in range(0, len(products), leaves)]
+    if leaves * terms == 1:
+        return multiply(x, weight, 0, len(weight))
+    if missing := -x.shape[1] % (leaves * terms):
+        x, weight = F.pad(x, (0, missing)), F.pad(weight, (0, missing))
+    products = multiply(x, weight, 0, len(weight), leaves * terms).split(len(weight), 1)
+    sums = [ops.pairwise(torch.add, products[i : i + leaves]) for i in range(0, len(products), leaves)]
     return sums[0] if terms == 1 else torch.cat(sums, 1)
+
+
+@opaque(lambda x, weights: x.new_empty(x.shape[0], sum(weight.shape[0] for weight in weights)))
+def _onednn_linears(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    if x.numel() and all(getattr(weight, "packed", None) is not None for weight in weights):
+        return _kept(x, weights[0], tuple(weights[1:]), lambda: torch.cat(list(weights)), 1)
+    return torch.cat([_onednn_linear(x, weight, 1, 1) for weight in weights], 1)
 
 
 def onednn_linear_terms(x: Tensor, weight: Tensor, leaves: int, terms: int) -> Tensor:
@@ -134,4 +83,11 @@ def onednn_linear_terms(x: Tensor, weight: Tensor, leaves: int, terms: int) -> T
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: int) -> Tensor:
     out = onednn_linear_terms(x, weight, leaves, 1)
+    return out if bias is None else out + bias
+
+
+def onednn_linears(x: Tensor, weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (x, *weights)):
+        return onednn_linear(x, torch.cat(list(weights)), bias, 1)
+    out = _onednn_linears(x, weights)
     return out if bias is None else out + bias
