@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 import plait
+from benchmarks.flops import forward_flops
 from benchmarks.gpu.timing import kernel_times, timed
-from benchmarks.gpu.workloads import COPY, MATMUL, PEAK, WORKLOADS, build, decode_bytes, update_flops
+from benchmarks.gpu.workloads import COPY, MATMUL, PEAK, WORKLOADS, build, decode_bytes
 from plait import optim, passes, rl, rollout
 
 
@@ -47,7 +48,7 @@ def measure(name: str, numerics: str, steps: int, layers: int | None = None, pro
         with kernel_times(f"{name}, {numerics}, update"):
             learn(groups)
 
-    flops, floor = update_flops(workload, model.config), decode_bytes(workload, model.config) / COPY
+    flops, floor = 3 * forward_flops(groups, model.config), decode_bytes(workload, model.config) / COPY
     decoding = (sampling - prefill) * workload.new_tokens / (workload.new_tokens - 1)
     return {
         "workload": name,

@@ -79,18 +79,6 @@ def build(workload: Workload, layers: int | None = None) -> tuple[models.Model, 
     return model, tree.unflatten(leaves, structure)
 
 
-def update_flops(workload: Workload, config: models.Config) -> float:
-    """Forward and backward, with each prompt once, and nothing masked or computed again."""
-    attention = 2 * config.width * config.head_size * (config.heads + config.kv_heads)
-    mlp = config.width * (3 * config.top * config.expert_mlp + config.experts if config.sparse else 3 * config.mlp)
-    prompt, new = workload.prompt_tokens, workload.new_tokens - 1
-    rows = workload.prompts * (prompt + workload.group * new)
-    pairs = workload.prompts * (prompt * (prompt + 1) / 2 + workload.group * new * (prompt + (new + 1) / 2))
-    layer = rows * (attention + mlp) + 2 * pairs * config.heads * config.head_size
-    targets = workload.prompts * workload.group * workload.new_tokens
-    return 6 * (config.layers * layer + targets * config.width * config.vocabulary)
-
-
 def decode_bytes(workload: Workload, config: models.Config) -> float:
     """In each step, the weights once and each distinct key and value once. An untied embedding is not read."""
     specs = tree.flatten(models.specs(config))[0][not config.tied :]

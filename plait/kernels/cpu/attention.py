@@ -74,7 +74,8 @@ def _attend_tiles(
         return x.index_select(0, index.view(-1)).view(-1, index.shape[-1], x.shape[-1])
 
     scores = torch.bmm(gather(q, matmuls.queries), gather(k, matmuls.keys).mT)
-    scores.view(*matmuls.queries.shape, -1)[: len(matmuls.future)].masked_fill_(matmuls.future, -torch.inf)
+    if masked := len(matmuls.future):
+        scores.view(*matmuls.queries.shape, -1)[:masked].masked_fill_(matmuls.future, -torch.inf)
     torch.amax(scores, -1, out=peaks.view(scores.shape[:2]))
     weights = scores.softmax(-1)
     torch.amax(weights, -1, out=shares.view(scores.shape[:2]))
@@ -99,7 +100,7 @@ def _cpu_attention_backward(
 
         if queries.start < queries.stop:
             g, o, l, a = (view(x, queries) for x in (grad, out, lse, q))  # noqa: E741
-            parts = flash_attention_backward(g, a, view(k, keys), view(v, keys), o, l, causal)
+            parts = _flash_backward(g, a, view(k, keys), view(v, keys), o, l, causal)
             for total, rows, part in zip(grads, (queries, keys, keys), parts, strict=True):
                 view(total, rows).add_(part)
 
@@ -117,6 +118,15 @@ def _cpu_attention_backward(
         if offset:
             add(readers(span.start, span.stop), slice(prefix, prefix + offset), 1, causal=False)
     return grads
+
+
+def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    """PyTorch gives each thread whole KV heads. Where long ones would leave threads idle, each query head gets a copy."""
+    (batch, kv_heads, keys, _), group = k.shape, q.shape[1] // k.shape[1]
+    if keys < 256 or not batch * kv_heads % torch.get_num_threads():
+        return flash_attention_backward(grad, q, k, v, *rest)
+    dq, *copies = flash_attention_backward(grad, q, *(x.repeat_interleave(group, 1) for x in (k, v)), *rest)
+    return dq, *(x.unflatten(1, (kv_heads, group)).sum(2) for x in copies)
 
 
 def _adjacent(rows: list[tuple[int, ...]], key: Any) -> list[tuple[Any, slice, int]]:

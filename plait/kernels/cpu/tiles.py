@@ -5,6 +5,7 @@ sequence they belong to, so a group reads its prompt together. One plan serves e
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from torch import Tensor
 
 TILE = 64
 QUERIES = (1, 8, 32)  # how many tokens a matmul may take
-PAIRS = 1 << 16  # (token, tile, head) triples computed at once, which bounds the memory for long sequences
+PAIRS = 1 << 17  # (token, tile, head) triples computed at once, which bounds the memory for long sequences
+CACHED = 1 << 14  # rows of queries and keys in one batch of matmuls, so that it stays in the processor's cache
 
 Array = NDArray[np.int64]
 Slots = Callable[[Array, Array], Array]  # from segment and position to the row that holds the key
@@ -128,7 +130,9 @@ def _chunk(
         future = np.arange(TILE) > visible[: masked.sum(), None, place, None]
         queries = token[query[pairs]][:, None, place] * heads + kv_head * group + member
         keys = keys[:, None] * kv_heads + kv_head
-        matmuls.append(Matmuls(*(torch.from_numpy(x).contiguous() for x in (queries, keys, future))))
+        batches = max(len(pairs) // max(CACHED // (kv_heads * (rows + TILE)), 2), 1)
+        for part in itertools.pairwise(np.arange(batches + 1) * len(pairs) // batches):
+            matmuls.append(Matmuls(*(torch.from_numpy(x[slice(*part)]).contiguous() for x in (queries, keys, future))))
 
         item = np.arange(len(pairs))[:, None, None]
         result[pairs] = (

@@ -116,7 +116,7 @@ def _matmul_shelved(
                 row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
                 shelf, four = shelves + (tl.program_id(0) * ROWS + row) * COLUMNS + column, two + one
                 if leaf == 3:
-                    tl.store(shelf, four)
+                    tl.store(shelf, four)  # the barriers of the next steps' loads come before it is read
                 else:
                     row, column = down * ROWS + row, across * COLUMNS + column
                     place, inside = row.to(tl.int64) * N + column, (row < m) & (column < N)
