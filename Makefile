@@ -32,6 +32,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.width
 	$(BIN)/python -m benchmarks.depth
 	$(BIN)/python -m benchmarks.engines
 	$(BIN)/python -m benchmarks.layouts

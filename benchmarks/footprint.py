@@ -17,7 +17,7 @@ MESHES = [
 
 
 def microbatch(mesh: Mesh) -> plait.Microbatches[rl.Batch]:
-    """The default budget of 8,192 tokens for each rank of `cp`: groups of a 256-token prompt and 8 completions."""
+    """8,192 tokens for each rank of `cp`: groups of a 256-token prompt and 8 completions."""
     completion = rollout.Completion([0] * 224, [0.0] * 224, "length", 1)
     groups = [rollout.Group((0,) * 256, [completion] * 8, rollout.Sampling())] * (4 * mesh.cp)
     return rl.pack(groups, [[1.0] * 8] * len(groups), token_budget=8192 * mesh.cp, device="cpu")

@@ -1,6 +1,6 @@
 """Trains the demo in full and with LoRA, each as a `plait train` process, and compares their peak resident memory.
 
-The arguments choose among the rows, and default to all.
+Any arguments, such as `--model`, go to both runs.
 """
 
 import json
@@ -17,7 +17,7 @@ ROWS = {"full": "year.toml", "lora": "year-lora.toml"}
 def train(name: str, folder: Path) -> str:
     """A row of the table. The peak is that of the largest process, which is the trainer."""
     out, config = folder / name, EXAMPLES / ROWS[name]
-    command = [sys.executable, "-m", "plait", "train", "--config", str(config), "--out", str(out)]
+    command = [sys.executable, "-m", "plait", "train", "--config", str(config), "--out", str(out), *sys.argv[1:]]
     process = subprocess.Popen(command, cwd=folder, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -32,7 +32,7 @@ def train(name: str, folder: Path) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([sys.executable, EXAMPLES / "year.py", "runs/year-data"], cwd=folder, check=True)
-        rows = {name: train(name, Path(folder)) for name in sys.argv[1:] or ROWS}
+        rows = {name: train(name, Path(folder)) for name in ROWS}
     print("| training | held-out accuracy | peak memory | checkpoint | CPU time |\n" + "| --- " * 5 + "|")
     for name, row in rows.items():
         print(f"| {name} | {row} |")

@@ -121,7 +121,7 @@ def _cpu_attention_backward(
 
 
 def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    """PyTorch gives each thread whole KV heads. Where long ones would leave threads idle, each query head gets a copy."""
+    """PyTorch gives each thread whole KV heads. Where long ones would leave threads idle, each head gets a copy."""
     (batch, kv_heads, keys, _), group = k.shape, q.shape[1] // k.shape[1]
     if keys < 256 or not batch * kv_heads % torch.get_num_threads():
         return flash_attention_backward(grad, q, k, v, *rest)

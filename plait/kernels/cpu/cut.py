@@ -1,8 +1,9 @@
-"""Top-k and top-p on a CPU: only a shortlist of each row's highest logits is ever sorted."""
+"""Top-k and top-p on a CPU: a shortlist of each row's highest logits is searched first."""
 
 import itertools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from plait.kernels import head
 from plait.kernels.cpu.head import cpu_head_draw, cpu_head_logits, cpu_head_merge
 from plait.kernels.kernel import opaque
 
-SHORTLIST = 128  # words at first, and 16 times as many for the rows that need more
+SHORTLIST = 128  # words. A row that needs more is sorted whole
 SIFTED_ROWS = 16  # at a time, so that they stay in the cache
 
 
@@ -24,7 +25,7 @@ def _sift(logits: Tensor, cut: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]
 
 def _sift_highest(logits: Tensor, cut: Tensor, uniform: Tensor, width: int = SHORTLIST) -> tuple[Tensor, Tensor]:
     (k, p), width = cut.split(1, 1), min(width, logits.shape[1])
-    ranked, words = logits.topk(width)
+    ranked, words, listed = _highest(logits, width)
     peak, last = ranked[:, :1], k.where(k > 0, width).clamp(max=width).long() - 1
     masses = _scaled((ranked - peak).exp()).where(ranked >= ranked.gather(1, last), 0)
     whole = masses.sum(1, keepdim=True)
@@ -32,11 +33,11 @@ def _sift_highest(logits: Tensor, cut: Tensor, uniform: Tensor, width: int = SHO
         whole = whole.where(k > 0, _scaled((logits - peak).exp_()).sum(1, keepdim=True))
     reached = (masses.cumsum(1) < (p * whole).ceil().long()).sum(1, keepdim=True)
     floor = ranked.gather(1, last.where(p >= 1, reached.minimum(last)))
-    masses = masses.where(ranked >= floor, 0)
 
-    words, order = words.sort()
-    running = masses.gather(1, order).cumsum(1)
-    total, moments = running[:, -1:], _scaled((peak - ranked) * (ranked - peak).exp()).where(masses > 0, 0)
+    exps = (listed - peak).exp_().masked_fill_(listed < floor, 0)
+    moments, masses = _scaled((peak - listed).mul_(exps)), _scaled(exps)
+    running = masses.cumsum(1)
+    total, moments = running[:, -1:], moments.masked_fill_(masses == 0, 0)
     point = (uniform[:, None] * total).long().minimum(total - 1)
     drawn = words.gather(1, (running <= point).sum(1, keepdim=True).clamp(max=width - 1))
     bounds, sums = torch.cat([floor, peak], 1), torch.cat([total, moments.sum(1, keepdim=True), drawn], 1)
@@ -44,8 +45,17 @@ def _sift_highest(logits: Tensor, cut: Tensor, uniform: Tensor, width: int = SHO
     # Words off the list may be kept too if it ends at the floor, or at the last of the top k.
     short = (floor <= ranked[:, -1:]) | ((k > 0) & (ranked.gather(1, last) <= ranked[:, -1:]))
     if width < logits.shape[1] and (again := short[:, 0]).any():
-        bounds[again], sums[again] = _sift_highest(logits[again], cut[again], uniform[again], 16 * width)
+        bounds[again], sums[again] = _sift_highest(logits[again], cut[again], uniform[again], logits.shape[1])
     return bounds, sums
+
+
+def _highest(logits: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The highest logits, falling; their words, rising; and those words' logits."""
+    if width == logits.shape[1]:  # NumPy sorts bare values with vector instructions
+        return torch.from_numpy(np.sort(logits.detach().numpy())).flip(1), torch.arange(width).expand_as(logits), logits
+    ranked, words = logits.topk(width)
+    words, order = words.sort()
+    return ranked, words, ranked.gather(1, order)
 
 
 def _scaled(x: Tensor) -> Tensor:

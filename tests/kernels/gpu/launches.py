@@ -64,6 +64,7 @@ def run_all(tokens, decodes, dtype, size):
     for rows in decodes:
         with torch.no_grad():
             CALLS["linears"](new(rows, WIDTH), [new(2048, WIDTH), new(1024, WIDTH), new(1024, WIDTH)], None)
+        CALLS["linear"](new(rows, WIDTH), new(6144, WIDTH), None, 1)
         CALLS["linear"](new(rows, 6144), new(WIDTH, 6144), None, 8)
         CALLS["norm_rope"](new(rows, KV_HEADS, size), norm, *rotation(rows))
         uniform = new(rows, dtype=torch.float64)
