@@ -17,6 +17,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.sides import trl_at_its_best
 from benchmarks.workloads import MODEL
 
 DIGITS, PROMPTS, GROUP, HELD_OUT, TRAINING = 4, 4, 8, 128, 2000
@@ -71,17 +72,14 @@ def plait(options: argparse.Namespace, seed: int, folder: Path) -> list[Point]:
 
 
 def trl(options: argparse.Namespace, seed: int, folder: Path) -> list[Point]:
-    sys.modules["vllm"] = None  # TRL would import it without using it
+    options_of_trl = trl_at_its_best()
     import torch
-    import trl.trainer.utils
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     from plait.run.data import rows_of_step
 
-    # As on a GPU, run the head on completions only. On a CPU, stock TRL also scores every prompt token.
-    trl.trainer.utils._use_triton = lambda device: True
     (rows, held_out), points, seconds = task(), [], []
     order = [row for step in range(options.steps) for row in rows_of_step(len(rows), PROMPTS, seed, step + 1)]
 
@@ -110,18 +108,9 @@ def trl(options: argparse.Namespace, seed: int, folder: Path) -> list[Point]:
         max_completion_length=DIGITS,
         per_device_train_batch_size=PROMPTS * GROUP,
         learning_rate=options.lr,
-        lr_scheduler_type="constant",
         seed=seed,
         shuffle_dataset=False,
-        optim="adamw_torch_fused",
-        activation_checkpointing=False,
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
-        use_cpu=True,
-        bf16=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **options_of_trl,
     )
     trainer = GRPOTrainer(MODEL, in_place, config, Dataset.from_list([rows[i] for i in order]), callbacks=[Clock()])
     evaluate()

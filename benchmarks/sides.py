@@ -45,15 +45,33 @@ def plait(workload: Workload, data: Path, out: Path, report: Report) -> None:
             report(seconds, metrics["time/rollout"])
 
 
-def trl(workload: Workload, data: Path, out: Path, report: Report, compiled: bool = False) -> None:
+def trl_at_its_best() -> dict[str, Any]:
+    """Call it before TRL is imported. It gives the options for `GRPOConfig` on a CPU."""
     sys.modules["vllm"] = None  # TRL would import it without using it, which would count against its memory
     import trl.trainer.utils
+
+    # As on a GPU, run the head on completions only. On a CPU, stock TRL also scores every prompt token.
+    trl.trainer.utils._use_triton = lambda device: True
+    return {
+        "lr_scheduler_type": "constant",
+        "optim": "adamw_torch_fused",
+        "activation_checkpointing": False,
+        "model_init_kwargs": {"dtype": "float32", "attn_implementation": "sdpa"},
+        "use_cpu": True,
+        "bf16": False,
+        "dataloader_pin_memory": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def trl(workload: Workload, data: Path, out: Path, report: Report, compiled: bool = False) -> None:
+    options = trl_at_its_best()
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    # As on a GPU, run the head on completions only. On a CPU, stock TRL also scores every prompt token.
-    trl.trainer.utils._use_triton = lambda device: True
     clock: dict[str, float] = {}
 
     class Trainer(GRPOTrainer):
@@ -80,17 +98,8 @@ def trl(workload: Workload, data: Path, out: Path, report: Report, compiled: boo
         per_device_train_batch_size=workload.trl_rows,
         gradient_accumulation_steps=workload.prompts * workload.group // workload.trl_rows,
         learning_rate=1e-6,
-        lr_scheduler_type="constant",
-        optim="adamw_torch_fused",
-        activation_checkpointing=False,
         torch_compile=compiled,
-        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
-        use_cpu=True,
-        bf16=False,
-        dataloader_pin_memory=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **options,
     )
     dataset = Dataset.from_list([json.loads(line) for line in data.read_text().splitlines()])
     Trainer(MODEL, workloads.reward, config, train_dataset=dataset, callbacks=[Reporter()]).train()

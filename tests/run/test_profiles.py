@@ -22,9 +22,10 @@ def test_a_profile_counts_a_steps_work_and_writes_nothing_but_its_trace(checkpoi
     assert result.tokens == 30 and result.peak_bytes > 100 << 20
 
     events = json.loads(gzip.decompress(result.trace.read_bytes()))["traceEvents"]
-    for phase, passes in ("rollout", 6), ("update", 1):
+    for phase, passes, alone, joined in ("rollout", 6, 2, 2), ("update", 1, 7, 0):
         calls = {each.name: each.calls for each in result.kernels[phase]}
-        assert calls["_onednn_linear"] == passes * 2 * 7 and calls["Inductor's code"]
+        assert calls["_onednn_linear"] == passes * 2 * alone and calls["Inductor's code"]
+        assert calls.get("_onednn_linears", 0) == passes * 2 * joined
         (mark,) = (event for event in events if event["name"] == phase and event["cat"] == "user_annotation")
         assert sum(each.seconds for each in result.kernels[phase]) == pytest.approx(mark["dur"] / 1e6)
     assert all(word in str(result) for word in ("tokens/s", "utilisation", "Peak memory", "_onednn_linear"))
