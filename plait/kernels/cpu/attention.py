@@ -125,7 +125,7 @@ def _flash_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -
     (batch, kv_heads, keys, _), group = k.shape, q.shape[1] // k.shape[1]
     if keys < 256 or not batch * kv_heads % torch.get_num_threads():
         return flash_attention_backward(grad, q, k, v, *rest)
-    dq, *copies = flash_attention_backward(grad, q, *(x.repeat_interleave(group, 1) for x in (k, v)), *rest)
+    dq, *copies = flash_attention_backward(grad, q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), *rest)
     return dq, *(x.unflatten(1, (kv_heads, group)).sum(2) for x in copies)
 
 
