@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,11 +25,6 @@ def retain(wanted: bool) -> None:
     """Keep the top of the heap when it is free, so that each step need not page its activations in again."""
     _glibc("mallopt", _MMAP_THRESHOLD, _LARGEST_BLOCK)
     _glibc("mallopt", _TRIM_THRESHOLD, -1 if wanted else 2 * _LARGEST_BLOCK)
-
-
-def use_huge_pages() -> None:
-    """For large tensors, which are then paged in faster. PyTorch reads this once, when it makes its first tensor."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @contextmanager

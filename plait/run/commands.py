@@ -53,8 +53,6 @@ def train(settings: Settings, console: Console | None = None) -> Outcome:
 @contextmanager
 def start(settings: Settings, console: Console | None = None) -> Iterator["Run"]:
     """The run, to be driven by `step()` and `finish()`. However the block ends, its finished steps are saved."""
-    if not settings.lora_rank:  # whose users would rather have the memory
-        heap.use_huge_pages()
     with (
         Display(console) as display,
         ranks(settings, display) as (signals, crew),
