@@ -1,5 +1,7 @@
 """The embedded sampler: the trainer's own model function, compiled with a paged cache."""
 
+import math
+import mmap
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Literal
@@ -17,6 +19,14 @@ from plait.rollout.protocol import Completion, Engine, Limits, Request, loaded
 from plait.rollout.runner import Runner, check_weights, compile_decode, default_cache_tokens, own_kv_heads
 from plait.rollout.scheduler import Running, Scheduler
 from plait.sharding import Mesh
+
+
+def _pages(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU most stay untouched. Taken from the heap, they would tie up memory that is paged in already."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=dtype).view(shape).detach()
 
 
 class Embedded(Engine):
@@ -38,7 +48,7 @@ class Embedded(Engine):
         self._cache_tokens = self._cache_tokens or default_cache_tokens(model, device, limits.max_running, self.mesh)
         pages = 2 + -(-self._cache_tokens // PAGE_SIZE)  # the spare one, and a copy of that on which a prompt ends
         shape = pages, PAGE_SIZE, own_kv_heads(model, self.mesh), model.config.head_size
-        empty = partial(torch.empty, shape, dtype=model.dtype, device=device)
+        empty = partial(_pages, shape, model.dtype, device)
         cache, record = [Cache(empty(), empty()) for _ in params.layers], bool(model.config.sparse) and not self.exact
         runner = Runner(model, self.decode, params, cache, self.mesh, limits.overlap, record)
         self._loaded = Scheduler(pages, limits.max_running, limits.prefill_tokens), runner

@@ -1,3 +1,4 @@
+import ctypes
 import dataclasses
 
 import pytest
@@ -117,3 +118,23 @@ def test_an_interrupted_rollout_leaves_nothing_behind(loaded):
 def test_a_bad_prompt_is_named(loaded, prompt, message):
     with pytest.raises(PlaitError, match=message):
         loaded[0].sample(loaded[1], [prompt], sampling=rollout.Sampling(8))
+
+
+def test_a_cache_on_the_cpu_takes_nothing_from_the_heap(checkpoint):
+    """There it would displace what the next phase needs, and the heap would grow with every step."""
+
+    class Usage(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    def allocated():
+        counts = mallinfo().counts
+        return counts[4] + counts[7]  # hblkhd and uordblks
+
+    if not (mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("needs glibc")
+    mallinfo.restype = Usage
+    model, params = models.load(checkpoint("llama"), device="cpu")
+    engine = rollout.engine(model, "embedded", cache_tokens=1 << 20)
+    before = allocated()
+    engine.load(params)
+    assert allocated() - before < 1 << 20
