@@ -76,7 +76,8 @@ def test_the_costs_are_those_worked_out_by_hand(qwen):
     parameters = LAYERS * (layer + 2 * WIDTH + 2 * 128) + 2 * words * WIDTH + WIDTH
     assert rows(update, "arguments") == [["arguments", f"{12 * parameters / 2**30:.4g} GiB"]]
     # Three quarters of 64 rows go out as float32 parts, and again as bfloat16 sums.
-    assert [str(2 * LAYERS), f"{64 * WIDTH * 6 * 0.75 / 2**20} MiB"] in [row[4:6] for row in rows(decode, "all_reduce")]
+    each = [str(LAYERS), f"{64 * WIDTH * 6 * 0.75 / 2**20} MiB"]  # after attention, and after the MLP
+    assert [row[4:6] for row in rows(decode, "all_reduce")].count(each) == 2
 
 
 def test_in_no_drawing_of_the_page_do_boxes_overlap(qwen):
