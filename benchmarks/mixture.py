@@ -2,7 +2,6 @@
 
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import plait
+from benchmarks.gpu.timing import timed
 from plait import models, tree
 from plait.models.decoder import mix
 from plait.models.params import Mixture
@@ -60,14 +60,6 @@ def sides(model: models.Model) -> dict[str, Callable[[Tensor, Tensor], list[Tens
     }
 
 
-def timed(f: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    f()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - started
-
-
 def main(tokens: list[int], repeats: int) -> None:
     torch.manual_seed(0)
     model = describe()
@@ -78,7 +70,7 @@ def main(tokens: list[int], repeats: int) -> None:
         inputs = torch.randn(2, count, model.config.width, device=default_device()).to(model.dtype).unbind()
         inputs = [x.clone() for x in inputs]
         samples = {name: [x.flatten()[::97].float().clone() for x in run(*inputs)] for name, run in runs.items()}
-        rounds = [{name: timed(partial(run, *inputs)) for name, run in runs.items()} for _ in range(repeats)]
+        rounds = [{name: timed(partial(run, *inputs))[1] for name, run in runs.items()} for _ in range(repeats)]
         seconds = {name: statistics.median(each[name] for each in rounds) for name in runs}
         best = min(value for name, value in seconds.items() if name != "plait")
         for name, value in seconds.items():
