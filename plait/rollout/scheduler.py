@@ -1,8 +1,8 @@
 """Decides which tokens go through the model next, and on which pages of the cache they lie.
 
 A prompt, less its last token, is a *prefix*: it is computed and stored once for all the requests that name it.
-Each request starts by decoding that last token. A request is admitted with all the pages that it could ever
-need, so none is preempted.
+Each request starts by decoding that last token. If it fills a page, all write it there and go on sharing the page. A
+request is admitted with all the pages that it could ever need, so none is preempted.
 
 A finished request with `keep` leaves its history as a prefix, which the next request under its id continues.
 """
@@ -38,6 +38,15 @@ class Running:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def shared(self) -> int:
+        """How many pages the prompt fills."""
+        return len(self.request.prompt) // PAGE_SIZE
+
+    @property
+    def pages(self) -> list[int]:
+        return self.prefix.pages[: self.shared] + self.own_pages
 
 
 class Work(NamedTuple):
@@ -75,13 +84,11 @@ class Scheduler:
         self._admit()
         work = Work([], [], [run for run in self.running if run.prefix.filled == len(run.prefix.tokens)], [])
         for run in work.decoding:
-            whole, rest = divmod(run.prefix.filled, PAGE_SIZE)
-            if rest and not run.ids:  # the page on which the prefix ends is continued by each request in its own way
-                work.copies.append((run.prefix.pages[whole], run.own_pages[0]))
+            if not run.ids:  # a page on which the prompt leaves room is continued by each request in its own way
+                work.copies.extend(zip(run.prefix.pages[run.shared :], run.own_pages, strict=False))
             token = (run.ids or run.request.prompt)[-1]
-            pages = run.prefix.pages[:whole] + run.own_pages
             draw, cut = run.draws[len(run.ids)], run.request.sampling.cut
-            work.segments.append(Segment((token,), run.prefix.filled + len(run.ids), pages, draw, cut))
+            work.segments.append(Segment((token,), run.prefix.filled + len(run.ids), run.pages, draw, cut))
 
         budget = self.prefill_tokens
         for prefix in self.prefixes.values():
@@ -96,7 +103,7 @@ class Scheduler:
         self.running.remove(run)
         if run.request.keep:
             tokens = (*run.request.prompt, *run.ids[:-1])
-            pages = (run.prefix.pages[: run.prefix.filled // PAGE_SIZE] + run.own_pages)[: -(-len(tokens) // PAGE_SIZE)]
+            pages = run.pages[: -(-len(tokens) // PAGE_SIZE)]
             self._holders.update(pages)
             self._evict(run.request.id)
             self.kept[run.request.id] = Prefix(tokens, pages, len(tokens), run.prefix.routes + run.routes), self._passes
@@ -162,5 +169,5 @@ class Scheduler:
 
 def _pages_needed(request: Request) -> tuple[int, int]:
     """For the prefix, and for the request alone."""
-    prefix = len(request.prompt) - 1
-    return -(-prefix // PAGE_SIZE), -(-(prefix % PAGE_SIZE + request.sampling.max_new_tokens) // PAGE_SIZE)
+    prompt = len(request.prompt)
+    return -(-(prompt - 1) // PAGE_SIZE), -(-(prompt % PAGE_SIZE + request.sampling.max_new_tokens - 1) // PAGE_SIZE)

@@ -133,3 +133,13 @@ def test_a_prompt_that_does_not_continue_its_id_starts_afresh():
     scheduler.finish(scheduler.next().decoding[0])
     scheduler.add(Request(0, (6, 7, 8), Sampling(9), (0,)))
     assert scheduler.next().segments[0][:2] == ((6, 7), 0)
+
+
+@pytest.mark.parametrize("length", [15, 16, 17, 18, 32, 47])
+def test_a_group_shares_every_page_that_its_prompt_fills(length):
+    scheduler = Scheduler(100, 2, 100)
+    for i in range(2):
+        scheduler.add(Request(i, tuple(range(length)), Sampling(20), (0,)))
+    scheduler.next()
+    first, second = (set(segment.pages) for segment in scheduler.next().segments)
+    assert len(first & second) == length // PAGE_SIZE
