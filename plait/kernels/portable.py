@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from plait import ops
+from plait.kernels.cpu import memory
 from plait.kernels.kernel import Kernel, opaque
 
 aten = torch.ops.aten
@@ -36,6 +37,12 @@ def eager_rotary(positions: Tensor, frequencies: Sequence[float], scale: float) 
 
 @opaque(lambda grad, indices, rows, *_: grad.new_empty(rows, grad.shape[-1]))
 def _embedding_backward(grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool) -> Tensor:
+    if grad.is_cpu and grad.dtype == torch.float32 and padding < 0 and not by_frequency:
+        return (
+            memory.empty(rows, grad.shape[-1])
+            .zero_()
+            .index_add_(0, indices.flatten(), grad.reshape(-1, grad.shape[-1]))
+        )
     return aten.embedding_dense_backward(grad, indices, rows, padding, by_frequency)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait import ops
 from plait.kernels import head
+from plait.kernels.cpu import memory
 from plait.kernels.cpu.matmul import multiply
 from plait.kernels.kernel import opaque
 
@@ -52,7 +53,7 @@ def _cpu_head_backward(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """With s = z - peak, a logit's gradient is `exp(s) (d_total + d_moment (1 + s))`, plus the target's."""
     scaled, through_moment = hidden / temperature, grad[..., 2].any()
-    d_hidden, d_weight = torch.zeros(hidden.shape), torch.empty(0 if frozen else weight.shape)
+    d_hidden, d_weight = torch.zeros(hidden.shape), torch.empty(0) if frozen else memory.empty(*weight.shape)
     for rows in _spans(len(hidden), SCORED_ROWS):
         for i, words in enumerate(_spans(len(weight), leaf)):
             _, d_total, d_moment, d_logit = grad[rows, i].split(1, 1)

@@ -36,8 +36,17 @@ def _onednn_pack(weight: Tensor) -> Tensor:
     return torch_private.onednn_pack(weight.contiguous())
 
 
+def _padded(x: Tensor, multiple: int) -> Tensor:
+    """Contiguous, with rows of zeros up to a `multiple`. `F.pad` would write all rows twice."""
+    if not len(x) % multiple:
+        return x.contiguous()
+    padded = x.new_empty(len(x) + -len(x) % multiple, x.shape[1])
+    padded[: len(x)], padded[len(x) :] = x, 0
+    return padded
+
+
 def _in_blocks(x: Tensor, weight: Tensor) -> Tensor:
-    blocks = F.pad(x, (0, 0, 0, -len(x) % BLOCK_ROWS)).split(BLOCK_ROWS)
+    blocks = _padded(x, BLOCK_ROWS).split(BLOCK_ROWS)
     return torch.cat([F.linear(block, weight) for block in blocks])[: len(x)]
 
 
@@ -50,7 +59,7 @@ def _in_columns(method: Method) -> Method:
     """`method` on weights of one height."""
 
     def prepare(weight: Tensor) -> tuple[int, list[Any]]:
-        blocks = F.pad(weight, (0, 0, 0, -len(weight) % BLOCK_COLUMNS)).split(BLOCK_COLUMNS)
+        blocks = _padded(weight, BLOCK_COLUMNS).split(BLOCK_COLUMNS)
         return len(weight), [method.pack(block) for block in blocks]
 
     def multiply(x: Tensor, weight: tuple[int, list[Any]]) -> Tensor:
@@ -80,7 +89,7 @@ def _convolution(leaves: int) -> Method:
     def multiply(x: Tensor, filters: Tensor) -> Tensor:
         rows, inputs = x.shape
         width = next(width for width in IMAGE_WIDTHS if -rows % width <= 3 + rows // 12)
-        x = F.pad(x, (0, 0, 0, -rows % width)) if rows % width else x.contiguous()
+        x = _padded(x, width)
         images = x.as_strided((-(-rows // width), inputs, 1, width), (width * inputs, 1, width * inputs, inputs))
         out = torch_private.onednn_convolve(images, filters, leaves).contiguous(memory_format=torch.channels_last)
         return out.as_strided_((rows, out.shape[1]), (out.shape[1], 1))
