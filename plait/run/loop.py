@@ -48,8 +48,8 @@ class Run:
         self._advice, self._rate = advice.Advice(settings, sampler, self.prompts), schedule(settings)
         self._ahead: Ahead | None = None
         self._cleanup = ExitStack()
-        self._restored = False
-        self._surviving(self._check_engine)
+        self._restored = self._agrees = False
+        self._surviving(self._check)
         self._track = self._cleanup.enter_context(trackers(settings.log_to, folder.path, vars(settings), self.done))
         if settings.staleness:
             self._ahead = self._cleanup.enter_context(closing(Ahead(settings, sampler, self.prompts)))
@@ -139,7 +139,9 @@ class Run:
     def _restore(self) -> None:
         if self._ahead:
             self._ahead.drop()
-        self.crew.call(Trainer.prepare)
+        with self.display.phase("preparing"):
+            self.crew.call(Trainer.prepare, () if self._agrees else self.prompts.ids[0])
+        self._agrees = True
         self.folder.check(model=checkpoints.fingerprint(self.sampler.model))
         self.done = self.keeper.restore()
         self.display.step, self.display.steps = self.done, self.settings.steps
@@ -151,10 +153,6 @@ class Run:
                 f"Warning: the decay follows --steps, so it now ends with step {self.settings.steps}. "
                 f"The next step's rate is {self._rate(self.done):.3g}."
             )
-
-    def _check_engine(self) -> None:
-        with self.display.phase("checking the engine"):
-            self.crew.call(Trainer.check_engine, self.prompts.ids[0])
 
     def _step(self) -> dict[str, Any]:
         self._check()

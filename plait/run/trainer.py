@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import heap, lora, models, rl, rollout
+from plait import heap, lora, models, rl, rollout, tree
 from plait.errors import PlaitError
 from plait.run import checkpoints, engines, layouts
 from plait.run.recipe import recipe
@@ -43,8 +43,8 @@ class Trainer:
 
         self.mesh.everyone.together(read)
 
-    def prepare(self) -> None:
-        """Stand before the first step."""
+    def prepare(self, prompt: Sequence[int] = ()) -> None:
+        """Stand before the first step. With a `prompt`, also check that the engine agrees with the model."""
         settings, model = self.settings, self.model
         assert isinstance(settings, Settings)
         optimizer, update = recipe(settings, model)
@@ -55,13 +55,14 @@ class Trainer:
                 self.reference = lora.load_base(settings.model, model, shape, mesh=self.mesh)
 
             self.mesh.everyone.together(read)
-            params = lora.init(model, shape, settings.seed, mesh=self.mesh)
+            self.state = rl.State(lora.init(model, shape, settings.seed, mesh=self.mesh), ())
         else:
-            heap.retain(True)
             self.load()
-            params = self.state.params
-            self.reference = model.cast(params) if settings.beta else None
-        self.state, self.applied = rl.State.create(params, optimizer), 0
+            self.reference = model.cast(self.state.params) if settings.beta else None
+        if prompt:  # this compiles on one core, while another gets the masters' and the moments' memory ready
+            with heap.paging_in(self, 3 * sum(x.nbytes for x in tree.tensors(self.state) if x.is_cpu)):
+                engines.check_agreement(self.engine, model, self.params, prompt, settings.max_new_tokens)
+        self.state, self.applied = rl.State.create(self.state.params, optimizer), 0
         self.update = self.update or update
 
     @property
@@ -75,9 +76,6 @@ class Trainer:
     @property
     def _adapted(self) -> bool:
         return isinstance(self.state.params, lora.Adapters)
-
-    def check_engine(self, prompt: Sequence[int]) -> None:
-        engines.check_agreement(self.engine, self.model, self.params, prompt, self.settings.max_new_tokens)
 
     def begin_rollout(self) -> None:
         self.engine.load(self.params)
@@ -137,5 +135,3 @@ class Trainer:
     def close(self) -> None:
         self.drop_saving()
         self.engine.close()
-        if self.update:
-            heap.retain(False)
