@@ -31,12 +31,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.step
-	$(BIN)/python -m benchmarks.width
-	$(BIN)/python -m benchmarks.depth
-	$(BIN)/python -m benchmarks.engines
-	$(BIN)/python -m benchmarks.layouts
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.learning
 	$(BIN)/python -m benchmarks.asynchronous
 	$(BIN)/python -m benchmarks.lora

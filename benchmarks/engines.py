@@ -41,7 +41,7 @@ def rollouts(model: models.Model, params: models.Params[torch.Tensor]) -> None:
         rollout.engine(model, "embedded"),
         *(rollout.engine(model, "vllm", numerics=n) for n in ("exact", "native")),
     ]
-    print("| workload | engine | rollout | completion tokens/s |\n| --- | --- | --- | --- |")
+    print("\n| workload | engine | rollout | completion tokens/s |\n| --- | --- | --- | --- |")
     for name, workload in WORKLOADS.items():
         prompts = [prompt(workload.prompt_tokens) for _ in range(workload.prompts)]
         options = {"n": workload.group, "sampling": rollout.Sampling(workload.new_tokens, ignore_eos=True)}

@@ -11,4 +11,5 @@ def forward_flops(groups: list[rollout.Group], config: models.Config) -> float:
     segments = [(0, len(group.prompt)) for group in groups] + completions
     rows, pairs = sum(n for _, n in segments), sum(n * (before + (n + 1) / 2) for before, n in segments)
     layer = rows * (attention + mlp) + 2 * pairs * config.heads * config.head_size
-    return 2 * (config.layers * layer + sum(n + 1 for _, n in completions) * config.width * config.vocabulary)
+    drawn = sum(len(each.sampled) for group in groups for each in group.completions)
+    return 2 * (config.layers * layer + drawn * config.width * config.vocabulary)

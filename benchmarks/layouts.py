@@ -79,7 +79,8 @@ def measure(name: str, folder: Path, steps: int) -> tuple[list[str], dict[str, l
         first, before = training.step(), written()
         lines = [training.step() for _ in range(steps)]
         sent, mesh = (written() - before) / steps, training.trainer.mesh
-        assert {line["logprob_compared"] for line in lines} == {workload.prompts * workload.group * workload.new_tokens}
+        for line in lines:
+            workload.check(line)
         seconds = [
             statistics.median(line[f"time/{phase}"] for line in lines) for phase in ("step", "rollout", "update")
         ]
@@ -93,7 +94,7 @@ def measure(name: str, folder: Path, steps: int) -> tuple[list[str], dict[str, l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the first")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after the first")
     options = parser.parse_args()
     print("| layout | step | rollout | update | sent by a rank | state of a rank | first gradient norm |")
     print("| --- " * 7 + "|", flush=True)

@@ -1,5 +1,6 @@
 """One trainer in a process of its own. It takes a step for each line that it reads, and answers with a line of JSON."""
 
+import itertools
 import json
 import os
 import resource
@@ -40,9 +41,30 @@ def plait(workload: Workload, data: Path, out: Path, report: Report) -> None:
             started = time.perf_counter()
             metrics = training.step()
             seconds = time.perf_counter() - started
-            assert metrics["logprob_compared"] == workload.prompts * workload.group * workload.new_tokens
-            assert metrics["logprob_mismatch"] == 0 and metrics["grad_norm"] > 0
+            workload.check(metrics)
             report(seconds, metrics["time/rollout"])
+
+
+def plait_api(workload: Workload, data: Path, out: Path, report: Report) -> None:
+    """A loop of the user's own, as in the notebooks."""
+    from plait import jit, models, optim, rl, rollout
+
+    model, params = models.load(MODEL)
+    tokenizer, optimizer = models.Tokenizer(model.folder), optim.chain(optim.clip_by_global_norm(1), optim.adamw(1e-6))
+    state, engine = rl.State.create(params, optimizer), rollout.engine(model)
+    update = jit(rl.grpo_step(rl.Objective(model), optimizer), donate="state")
+    del params
+    rows = itertools.cycle(map(json.loads, data.read_text().splitlines()))
+    options = {"n": workload.group, "sampling": rollout.Sampling(workload.new_tokens, ignore_eos=True)}
+    for key in range(STEPS):
+        started = time.perf_counter()
+        prompts = [tokenizer.encode(next(rows)["prompt"]) for _ in range(workload.prompts)]
+        groups = engine.sample(state.params, prompts, key=key, **options)
+        sampled = time.perf_counter()
+        rewards = [workloads.reward([each.ids for each in group.completions]) for group in groups]
+        state, metrics = update(state, rl.pack(groups, rl.advantages(rewards)))
+        workload.check(metrics)
+        report(time.perf_counter() - started, sampled - started)
 
 
 def trl_at_its_best() -> dict[str, Any]:
@@ -105,7 +127,7 @@ def trl(workload: Workload, data: Path, out: Path, report: Report, compiled: boo
     Trainer(MODEL, workloads.reward, config, train_dataset=dataset, callbacks=[Reporter()]).train()
 
 
-SIDES = {"plait": plait, "trl": trl, "trl-compiled": lambda *args: trl(*args, compiled=True)}
+SIDES = {"plait": plait, "plait-api": plait_api, "trl": trl, "trl-compiled": lambda *args: trl(*args, compiled=True)}
 
 
 def main(side: str, workload: str, data: str) -> None:

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.sides import SIDES
@@ -58,7 +57,7 @@ def measure(workload: str, names: list[str], steps: int, folder: Path) -> None:
             side.step()
     for side in sides.values():
         side.close()
-    best_peer = min((side.median("step") for name, side in sides.items() if name != "plait"), default=float("nan"))
+    best_peer = min((side.median("step") for name, side in sides.items() if "trl" in name), default=float("nan"))
     for name, side in sides.items():
         step, rollout, times = side.median("step"), side.median("rollout"), [each["step"] for each in side.steps]
         first = f"{side.first:.0f} s"
@@ -79,8 +78,7 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after the first")
     options = parser.parse_args()
-    print(f"{os.cpu_count()} cores,", ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl")))
-    print("\n| workload | trainer | step | rollout | rest | speed against the best TRL | peak memory | first step |")
+    print("| workload | trainer | step | rollout | rest | speed against the best TRL | peak memory | first step |")
     print("| --- " * 8 + "|", flush=True)
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:

@@ -16,6 +16,10 @@ class Workload:
     new_tokens: int
     trl_rows: int  # the micro-batch in which TRL is fastest within about 4 GiB
 
+    def check(self, metrics: dict[str, Any]) -> None:
+        assert metrics["logprob_compared"] == self.prompts * self.group * self.new_tokens
+        assert metrics["logprob_mismatch"] == 0 and metrics["grad_norm"] > 0
+
 
 WORKLOADS = {"short": Workload(4, 8, 48, 32, trl_rows=8), "long-prompt": Workload(2, 8, 384, 32, trl_rows=2)}
 

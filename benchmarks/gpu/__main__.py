@@ -53,7 +53,7 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    print(torch.cuda.get_device_name(), *(f"{name} {version(name)}" for name in ("torch", "triton", "transformers")))
+    print(torch.cuda.get_device_name(), "with Triton", version("triton"))
     for piece in options.pieces:
         PIECES[piece](options)
 

@@ -70,8 +70,12 @@ WORKLOADS = {
 
 def build(workload: Workload, layers: int | None = None) -> tuple[models.Model, models.Params[torch.Tensor]]:
     with tempfile.TemporaryDirectory() as folder:
-        workload.config(layers).save_pretrained(folder)
-        model = models.describe(folder)
+        return random_model(workload.config(layers), folder)
+
+
+def random_model(config: Any, folder: str) -> tuple[models.Model, models.Params[torch.Tensor]]:
+    config.save_pretrained(folder)
+    model = models.describe(folder)
     torch.manual_seed(0)
     specs, structure = tree.flatten(models.specs(model.config))
     with default_device():
