@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 TILE = 64
-QUERIES = (1, 8, 32)  # how many tokens a matmul may take
-PAIRS = 1 << 17  # (token, tile, head) triples computed at once, which bounds the memory for long sequences
+QUERIES = (1, 8, 32, 64)  # how many tokens a matmul may take
+PAIRS = 1 << 15  # (token, tile, head) triples computed at once, so that their results stay in the cache
 CACHED = 1 << 14  # rows of queries and keys in one batch of matmuls, so that it stays in the processor's cache
 
 Array = NDArray[np.int64]
@@ -81,7 +81,9 @@ def _count_within(counts: Array) -> Array:
 
 
 def _split(costs: Array) -> Iterator[slice]:
-    edges = [*np.unique((np.cumsum(costs) - costs) // PAIRS, return_index=True)[1], len(costs)]
+    """Only where the widest matmuls are full."""
+    before = (np.cumsum(costs) - costs)[:: max(QUERIES)]
+    edges = [*np.unique(before // PAIRS, return_index=True)[1] * max(QUERIES), len(costs)]
     return map(slice, edges[:-1], edges[1:])
 
 
