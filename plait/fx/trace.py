@@ -19,6 +19,7 @@ from plait.fx.scope import Like, marker, scopes
 from plait.fx.signature import Call, Pattern, Signature
 from plait.fx.source import user_line
 from plait.sharding import is_sharded
+from plait.ops.library import types_only
 from plait.torch_private import (
     Symbols,
     data_dependence_errors,
@@ -80,7 +81,7 @@ def _trace(
         )
         arguments = tree.unflatten([next(traced) if id(x) in given else x for x in call.leaves], call.structure)
         donated = {name: tree.map(lambda leaf: leaf, arguments[name]) for name in donate}  # f may edit its lists
-        with inlining_compiled_functions(), Observer(whole_ops):
+        with inlining_compiled_functions(), Observer(whole_ops), types_only(whole_ops):
             result = f(arguments)
         for leaf in call.leaves:
             if id(leaf) not in given and traced_within(leaf):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.ops.dense import widen
-from plait.ops.library import op
+from plait.ops.library import TYPES_ONLY, op
 
 
 def _locate(tokens: int, segments: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,9 +28,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, pattern: str) -> T
     return torch.einsum(f"thgs,{pattern}->thgd", weights, widen(v)).flatten(1, 2).where(real, 0).to(q.dtype)
 
 
+def _typed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Attention's type and its conditions on sizes. On symbolic sizes, the reference itself takes most of a second."""
+    return (q.unflatten(1, (k.shape[1], -1)) + (k + v)[:, :, None]).flatten(1, 2).to(q.dtype).contiguous()
+
+
 @op
 def attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tensor) -> Tensor:
     """Each token attends to its segment's prefix, and to its segment up to itself. See `Packed`."""
+    if TYPES_ONLY.get():
+        return _typed(q, k, v)
     segment, position = _locate(q.shape[0], segments)
     start, offset, prefix = segments[segment, 0, None], segments[segment, 2, None], prefixes[segment, None]
     row = torch.arange(q.shape[0], device=q.device)
@@ -42,6 +49,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, prefixes: Tenso
 @op
 def paged_attention(q: Tensor, keys: Tensor, values: Tensor, segments: Tensor, pages: Tensor) -> Tensor:
     """Each token attends to its sequence up to itself, in a cache that already holds it. See `Paged` and `Cache`."""
+    if TYPES_ONLY.get():
+        return _typed(q, keys[0, :1], values[0, :1])
     segment, position = _locate(q.shape[0], segments)
     k, v = (cache[pages[segment].long()].flatten(1, 2) for cache in (keys, values))
     visible = torch.arange(k.shape[1], device=q.device) <= position[:, None]

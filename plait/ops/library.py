@@ -1,7 +1,9 @@
 """Turns a plain PyTorch function into an op: one node in a trace, and the function itself everywhere else."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +11,18 @@ import torch
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("plait", "FRAGMENT")
+
+TYPES_ONLY = ContextVar("types_only", default=False)
+
+
+@contextmanager
+def types_only(wanted: bool) -> Iterator[None]:
+    """For a trace that keeps ops whole: a reference need only give a result of the right type, and may skip its work."""
+    before = TYPES_ONLY.set(wanted)
+    try:
+        yield
+    finally:
+        TYPES_ONLY.reset(before)
 
 
 class Eager:
