@@ -1,7 +1,6 @@
 """Times whole GRPO steps on each layout, counts the bytes that the first rank sends, and times the fixed tree."""
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
@@ -99,8 +98,7 @@ def main() -> None:
     print("| layout | step | rollout | update | sent by a rank | state of a rank | first gradient norm |")
     print("| --- " * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        rows = workloads.rows(WORKLOADS["short"], options.steps + 1)
-        (Path(folder) / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        workloads.write_rows(Path(folder), WORKLOADS["short"], options.steps + 1)
         samples, reductions = zip(
             *(measure(name, Path(folder), options.steps) for name in options.layouts), strict=True
         )

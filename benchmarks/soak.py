@@ -1,6 +1,5 @@
 """Shows whether memory and step time stay flat over 300 steps of a tiny model, and what saving SmolLM2 costs a run."""
 
-import json
 import os
 import statistics
 import tempfile
@@ -56,8 +55,7 @@ def saving(folder: Path) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        rows = workloads.rows(WORKLOADS["short"], 8)
-        (Path(folder) / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        workloads.write_rows(Path(folder), WORKLOADS["short"], 8)
         soak(Path(folder))
         saving(Path(folder))
 

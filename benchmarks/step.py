@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.sides import SIDES
-from benchmarks.workloads import WORKLOADS, rows
+from benchmarks.workloads import WORKLOADS, write_rows
 
 
 class Side:
@@ -49,8 +49,7 @@ class Side:
 
 
 def measure(workload: str, names: list[str], steps: int, folder: Path) -> None:
-    data = folder / "data.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows(WORKLOADS[workload], steps + 1)))
+    data = write_rows(folder, WORKLOADS[workload], steps + 1)
     sides = {name: Side(name, workload, data) for name in names}
     for _ in range(steps):
         for side in sides.values():
@@ -60,14 +59,10 @@ def measure(workload: str, names: list[str], steps: int, folder: Path) -> None:
     best_peer = min((side.median("step") for name, side in sides.items() if "trl" in name), default=float("nan"))
     for name, side in sides.items():
         step, rollout, times = side.median("step"), side.median("rollout"), [each["step"] for each in side.steps]
-        first = f"{side.first:.0f} s"
-        if name == "plait":
-            warm = Side(name, workload, data)
-            warm.close()
-            first += f" cold, {warm.first:.0f} s warm"
         print(
             f"| {workload} | {name} | {step:.1f} s ({min(times):.1f} to {max(times):.1f}) | {rollout:.1f} s "
-            f"| {step - rollout:.1f} s | {best_peer / step:.2f}× | {side.steps[-1]['peak']:.2f} GiB | {first} |",
+            f"| {step - rollout:.1f} s | {best_peer / step:.2f}× | {side.steps[-1]['peak']:.2f} GiB "
+            f"| {side.first:.0f} s |",
             flush=True,
         )
 

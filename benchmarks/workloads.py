@@ -1,7 +1,9 @@
 """The work that every side of a benchmark is given."""
 
+import json
 import random
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +41,11 @@ def rows(workload: Workload, steps: int) -> list[dict[str, Any]]:
     prompts = [chat(workload.prompt_tokens - length(chat(0))) for _ in range(workload.prompts * steps)]
     assert {length(prompt) for prompt in prompts} == {workload.prompt_tokens}
     return [{"prompt": prompt} for prompt in prompts]
+
+
+def write_rows(folder: Path, workload: Workload, steps: int) -> Path:
+    (path := folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(workload, steps)))
+    return path
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
