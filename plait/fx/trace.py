@@ -18,8 +18,8 @@ from plait.fx.observer import Observer, UsesTransforms
 from plait.fx.scope import Like, marker, scopes
 from plait.fx.signature import Call, Pattern, Signature
 from plait.fx.source import user_line
-from plait.sharding import is_sharded
 from plait.ops.library import types_only
+from plait.sharding import is_sharded
 from plait.torch_private import (
     Symbols,
     data_dependence_errors,

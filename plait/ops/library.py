@@ -17,7 +17,7 @@ TYPES_ONLY = ContextVar("types_only", default=False)
 
 @contextmanager
 def types_only(wanted: bool) -> Iterator[None]:
-    """For a trace that keeps ops whole: a reference need only give a result of the right type, and may skip its work."""
+    """For a trace that keeps ops whole: a reference need only give the right type, and may skip its work."""
     before = TYPES_ONLY.set(wanted)
     try:
         yield
