@@ -12,10 +12,10 @@ from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.asynchronous import server
-from benchmarks.workloads import MODEL, WORKLOADS
+from benchmarks.gpu.timing import timed
+from benchmarks.workloads import LARGER, MODEL, WORKLOADS
 from plait import models
 
-LARGER = MODEL.replace("135M", "360M")
 SCORED = f"--model {MODEL} --reward rewards.py:reward"
 TRAIN = (
     f"train {SCORED} --steps 1 --prompts-per-step 1 --group-size 2 --max-new-tokens 4 --data {{0}}.jsonl --out {{0}}"
@@ -36,9 +36,8 @@ CASES = {
 
 
 def seconds(line: str) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "plait", *line.split()], stdout=subprocess.DEVNULL, check=True)
-    return time.perf_counter() - started
+    command = [sys.executable, "-m", "plait", *line.split()]
+    return timed(lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))[1]
 
 
 def prepare() -> None:

@@ -16,7 +16,7 @@ import plait
 from benchmarks.flops import forward_flops
 from benchmarks.gpu.timing import timed
 from benchmarks.gpu.workloads import random_model
-from benchmarks.workloads import MODEL
+from benchmarks.workloads import LARGER, MODEL
 from plait import lora, models, optim, rl, rollout
 
 LONG = 60  # seconds. A shorter step is taken again, since the first of its kind may compile, and pages memory in
@@ -66,7 +66,7 @@ CASES = {
     "KL": Case(setup=Setup(beta=0.04)),
     "LoRA": Case(setup=Setup(rank=8)),
     "experts": Case(setup=Setup(None)),
-    "SmolLM2-360M": Case(setup=Setup(MODEL.replace("135M", "360M"))),
+    "SmolLM2-360M": Case(setup=Setup(LARGER)),
 }
 
 

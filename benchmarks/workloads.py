@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORDS = ("red", "bird", "boat", "runs", "over", "cold", "hill", "and", "tree", "water", "road", "home")  # a token each
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait import heap, tree
+from plait import heap
 from plait.errors import PlaitError
 from plait.fx.compile import compile_graph
 from plait.fx.donation import donate
@@ -81,7 +81,7 @@ class Jitted:
                 lowered.program.mesh.connect()
                 if self.atomic:  # the donated state is updated again and again, with temporaries of about its size
                     donated = (call.inputs[i] for i in traced.donations.values())
-                    heap.retain(self, 2 * sum(x.nbytes for x in tree.tensors(list(donated)) if x.is_cpu))
+                    heap.retain(self, 2 * sum(x.nbytes for x in donated if x.is_cpu))
                 self.programs.append((traced, compile_graph(lowered.program.graph)))
                 return _run(*self.programs[-1], call)
         finally:
